@@ -136,7 +136,8 @@ impl AllocatorActor {
             self.allocator.begin_pass(ledger, &pass_jobs, berth_net::now()).map(|pass| (ledger.index(), pass))
         })?;
         let pass_context = self.start_pass(index);
-        let planned = self.carry_out(&pass_context, &mut pass).await;
+        let mut exchanges = 0;
+        let planned = self.carry_out(&pass_context, &mut pass, &mut exchanges).await;
 
         // If a server failed in the middle of the pass, the decisions made before that are still committed.
         let mut decisions = pass.take_decisions();
@@ -144,6 +145,7 @@ impl AllocatorActor {
         *lock(&self.context.forecaster) = self.allocator.fork();
         replica.measurements().pass.observe(began.elapsed(), 1);
         let starts = decisions.starts();
+        let planning = began.elapsed();
         self.caught_up = false;
         // One job's refused amendment must not keep other jobs from starting.
         let mut amended = Ok(());
@@ -154,6 +156,7 @@ impl AllocatorActor {
                 self.commit(command).await?;
             }
         }
+        tracing::debug!(jobs = pass_jobs.len(), starts, exchanges, ?planning, committing = ?began.elapsed() - planning, "a pass has ended");
         let mut measurements = replica.measurements();
         measurements.placed_by_shards += decisions.placed_by_shards as u64;
         measurements.placed_by_leader += (starts - decisions.placed_by_shards) as u64;
@@ -172,14 +175,20 @@ impl AllocatorActor {
         Ok(())
     }
 
-    /// Exchanges requests and answers with the shards until the pass needs no more.
-    async fn carry_out(&mut self, pass_context: &PassContext, pass: &mut Pass) -> Result<(), RpcError> {
+    /// Exchanges requests and answers with the shards until the pass needs no more, and counts the exchanges.
+    async fn carry_out(
+        &mut self,
+        pass_context: &PassContext,
+        pass: &mut Pass,
+        exchanges: &mut u32,
+    ) -> Result<(), RpcError> {
         loop {
             let work: Vec<_> =
                 pass.advance().into_iter().map(|(shard, request)| (shard, Work::Run(request))).collect();
             if work.is_empty() {
                 return Ok(());
             }
+            *exchanges += 1;
             for (shard, done) in self.exchange(pass_context, work).await? {
                 let Done::Ran(answers) = done else { return Err(misdelivered()) };
                 pass.receive(shard, answers).map_err(RpcError::unavailable)?;

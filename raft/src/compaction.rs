@@ -12,6 +12,9 @@ use crate::Replica;
 /// The part of the log that is kept for slow followers is purged at the same interval.
 const LOG_BYTES: u64 = 64 << 20;
 
+/// What each job record counts for in the size of the ledger, beside its submission.
+const JOB_BYTES: u64 = 1 << 10;
+
 /// The counts from which a snapshot or a purge becomes due.
 #[derive(Default)]
 pub(crate) struct SnapshotTrigger {
@@ -51,7 +54,8 @@ impl SnapshotTrigger {
     fn is_snapshot_due(&self, min_commands: u64) -> bool {
         let new_commands = self.applied.commands - self.at_snapshot.commands;
         let new_bytes = self.applied.bytes - self.at_snapshot.bytes;
-        new_commands >= min_commands.max(2 * self.jobs) || new_bytes >= LOG_BYTES.max(2 * self.backlog_bytes)
+        let ledger_bytes = self.backlog_bytes + self.jobs * JOB_BYTES;
+        new_commands >= min_commands.max(2 * self.jobs) || new_bytes >= LOG_BYTES.max(2 * ledger_bytes)
     }
 }
 

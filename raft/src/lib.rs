@@ -6,7 +6,7 @@
 //! | Subject | Files |
 //! | --- | --- |
 //! | the handle, and reads | `replica`, `subscription`, `version` |
-//! | a write's path | `proposer` batches commands, `log` stores them, `state_machine` applies them |
+//! | a write's path | `proposer` batches commands, `log` and `recent_entries` store them, `state_machine` applies them |
 //! | calls between servers | `messages` declares them, `network` sends them, `inbox` answers them |
 //! | membership | `members` changes it; by `membership_check` a server learns of its removal |
 //! | snapshots | `snapshot` is their format; `compaction` decides when to take one |
@@ -29,6 +29,7 @@ mod messages;
 mod model_inspection;
 mod network;
 mod proposer;
+mod recent_entries;
 mod repair;
 mod replica;
 mod restart;

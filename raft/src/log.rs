@@ -2,14 +2,16 @@
 
 use std::io;
 use std::ops::{Bound, Range, RangeBounds};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
+use berth_net::lock;
 use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::{LogState, RaftLogReader};
 use serde::de::DeserializeOwned;
 
 use crate::disk::{Disk, Edit, about, damage, encoding};
+use crate::recent_entries::RecentEntries;
 use crate::stored::{Position, StoredVote};
 use crate::{LogEntry, LogId, Types, Vote, stored};
 
@@ -27,15 +29,20 @@ pub(crate) struct Log {
     disk: Arc<dyn Disk>,
     /// The first index that is not purged. Earlier entries may still be on the disk, but are never read.
     first: Arc<AtomicU64>,
+    recent: Arc<Mutex<RecentEntries>>,
 }
 
 impl Log {
+    fn on(disk: Arc<dyn Disk>) -> Self {
+        Self { disk, first: Arc::default(), recent: Arc::default() }
+    }
+
     /// Opens the log and reads every record, so that any damage is found at once.
     ///
     /// `needed` is the first index that the snapshot lacks, and it is an error if that entry has been purged.
     /// Pass `u64::MAX` to check the log alone.
     pub(crate) fn open(disk: Arc<dyn Disk>, needed: u64) -> io::Result<Self> {
-        let log = Self { disk, first: Arc::default() };
+        let log = Self::on(disk);
         let first = log.setting::<Position>(PURGED)?.map_or(0, |purged| purged.index + 1);
         if first > needed {
             let gap = format!("it is missing or old: nothing holds entries {needed} to {}", first - 1);
@@ -49,7 +56,7 @@ impl Log {
     /// Returns the vote, and the index after the last entry. This reads no entry, so it works even if some
     /// are damaged.
     pub(crate) fn head(disk: &Arc<dyn Disk>) -> io::Result<(Option<Vote>, u64)> {
-        let log = Self { disk: disk.clone(), first: Arc::default() };
+        let log = Self::on(disk.clone());
         Ok((log.setting::<StoredVote>(VOTE)?.map(Vote::from), disk.end()?))
     }
 
@@ -93,8 +100,11 @@ impl Log {
     }
 
     fn read(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<LogEntry>> {
-        let mut records =
-            self.disk.read(range.start.max(self.first.load(Ordering::SeqCst))..range.end, max_bytes)?;
+        let range = range.start.max(self.first.load(Ordering::SeqCst))..range.end;
+        if let Some(entries) = lock(&self.recent).read(range.clone(), max_bytes) {
+            return Ok(entries);
+        }
+        let mut records = self.disk.read(range, max_bytes)?;
         // A purge that began during the read may have removed some of a record's chunks, so drop purged
         // records.
         records.retain(|(index, _)| *index >= self.first.load(Ordering::SeqCst));
@@ -154,13 +164,20 @@ impl RaftLogStorage<Types> for Log {
         entries: I,
         flushed: IOFlushed<Types>,
     ) -> io::Result<()> {
-        let encode = |entry: LogEntry| Ok((entry.log_id.index, stored::encode_entry(&entry)?));
-        self.disk.write(Edit::Append(entries.into_iter().map(encode).collect::<io::Result<_>>()?))?;
+        let entries = Vec::from_iter(entries);
+        let encode = |entry: &LogEntry| Ok((entry.log_id.index, stored::encode_entry(entry)?));
+        let records: Vec<_> = entries.iter().map(encode).collect::<io::Result<_>>()?;
+        let sizes = Vec::from_iter(records.iter().map(|(_, record)| record.len()));
+        self.disk.write(Edit::Append(records))?;
+        for (entry, bytes) in entries.into_iter().zip(sizes) {
+            lock(&self.recent).push(entry, bytes);
+        }
         self.disk.sync(Box::new(|result| flushed.io_completed(result)));
         Ok(())
     }
 
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
+        lock(&self.recent).clear();
         self.disk.write(Edit::Truncate(last.map_or(0, |last| last.index + 1)))?;
         self.disk.synced().await
     }

@@ -32,7 +32,7 @@ impl ModelDisk {
             if let Ok(LogEntry { payload: EntryPayload::Normal(Proposal(entries)), .. }) =
                 stored::decode_entry(record)
             {
-                for entry in &entries {
+                for entry in entries.iter() {
                     on_append(entry);
                 }
             }

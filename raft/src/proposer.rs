@@ -2,6 +2,7 @@
 //! meanwhile share the next entry.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use berth_net::RpcError;
@@ -11,7 +12,7 @@ use berth_sched::ledger::{Command, Entry, Reply, RequestKey};
 use berth_sched::version::Version;
 use openraft::impls::ProgressResponder;
 use openraft::type_config::alias::CommittedLeaderIdOf;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -43,9 +44,22 @@ pub async fn as_admin<T>(name: String, work: impl Future<Output = T>) -> T {
     ADMIN.scope(name, work).await
 }
 
-/// The commands of one log entry.
+/// The commands of one log entry. The log, the state machine and each follower's call share one copy.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Proposal(#[serde(with = "dedup")] pub(crate) Vec<Entry>);
+pub(crate) struct Proposal(
+    #[serde(serialize_with = "dedup::serialize", deserialize_with = "read_commands")]
+    pub(crate)  Arc<Vec<Entry>>,
+);
+
+impl Proposal {
+    pub(crate) fn new(commands: Vec<Entry>) -> Self {
+        Self(Arc::new(commands))
+    }
+}
+
+fn read_commands<'de, D: Deserializer<'de>>(from: D) -> Result<Arc<Vec<Entry>>, D::Error> {
+    dedup::deserialize(from).map(Arc::new)
+}
 
 impl fmt::Display for Proposal {
     /// Shows only the number of commands, because they may contain a user's environment.
@@ -136,7 +150,7 @@ impl Replica {
         let raft = self.raft();
         let (responder, outcome) = ProgressResponder::complete_only();
         let write = async {
-            let write = raft.write(Proposal(entries)).with_leader(leader);
+            let write = raft.write(Proposal::new(entries)).with_leader(leader);
             write.responder(responder).await.map_err(RpcError::unavailable)?;
             outcome.await.map_err(RpcError::unavailable)?.map_err(|_| RpcError::NotLeader)
         };

@@ -106,8 +106,9 @@ impl Replica {
     /// Waits until this server's ledger has every write that was acknowledged before the call, so that a
     /// following read is linearizable. This is Raft's read index, and it fails on any server but the leader.
     pub async fn catch_up(&self) -> Result<(), RpcError> {
-        let check = async { self.raft().ensure_linearizable(ReadPolicy::ReadIndex).await.is_ok() };
-        match timeout(QUORUM_TIMEOUT, self.quorum_checks.join(check)).await {
+        let check = async || self.raft().ensure_linearizable(ReadPolicy::ReadIndex).await.is_ok();
+        // Many calls may catch up, and few do. Unboxed, this would add kilobytes to the future of each.
+        match Box::pin(timeout(QUORUM_TIMEOUT, self.quorum_checks.join(check()))).await {
             Ok(true) => Ok(()),
             Ok(false) => Err(RpcError::NotLeader),
             Err(_) => Err(no_quorum()),

@@ -95,7 +95,7 @@ impl RestorePlan {
                 meta.last_log_id = Some(entry.log_id);
                 match entry.payload {
                     EntryPayload::Normal(Proposal(entries)) => {
-                        for command in &entries {
+                        for command in entries.iter() {
                             let _ = ledger.apply(entry.log_id.index, command);
                         }
                     }

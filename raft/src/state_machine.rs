@@ -220,10 +220,10 @@ impl StateMachine {
         self.meta.last_log_id = Some(log_id);
         let entries = match payload {
             EntryPayload::Normal(Proposal(entries)) => entries,
-            EntryPayload::Blank => Vec::new(),
+            EntryPayload::Blank => Arc::default(),
             EntryPayload::Membership(members) => {
                 self.meta.last_membership = Members::new(Some(log_id), members);
-                Vec::new()
+                Arc::default()
             }
         };
         let weight: usize = entries.iter().map(weight).sum();

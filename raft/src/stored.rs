@@ -117,7 +117,7 @@ pub(crate) fn decode_entry(bytes: &[u8]) -> Result<LogEntry, CodecError> {
     let (position, payload): (Position, Payload<'_>) = decode(bytes)?;
     let payload = match payload {
         Payload::Blank => EntryPayload::Blank,
-        Payload::One(entry) => EntryPayload::Normal(Proposal(vec![entry.into_owned()])),
+        Payload::One(entry) => EntryPayload::Normal(Proposal::new(vec![entry.into_owned()])),
         Payload::Several(proposal) => EntryPayload::Normal(proposal.into_owned()),
         Payload::Members(membership) => EntryPayload::Membership(membership.try_into()?),
     };

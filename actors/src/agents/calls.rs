@@ -25,16 +25,30 @@ const MAX_POLL_TIMEOUT: Duration = Duration::from_secs(10);
 /// An agent sends at least this many heartbeats in each grace period, including a job's own.
 const HEARTBEATS_PER_GRACE: u32 = 6;
 
+/// Orders that only say that a node's last attempt is over wait for the heartbeat interval divided by this. On a
+/// full machine the node's next job comes within that time, and one reply then serves for both.
+const IDLE_ORDERS_DIVISOR: u32 = 10;
+
 impl Actors {
     /// Answers a call from an agent, or from another server's actors or Raft, or one that operates the group.
     pub async fn answer(&self, incoming: Incoming) -> EncodedReply {
         match incoming.method() {
             _ if Self::is_from_agent(&incoming) => self.answer_agent(incoming).await,
-            Envelope::METHOD => incoming.answer(|envelope| self.0.deliver(envelope)).await,
+            Envelope::METHOD => self.answer_for_actor(incoming).await,
             Forward::METHOD => incoming.answer(|call| self.0.forwarded(call)).await,
             Upgrade::METHOD => incoming.answer(|_: Upgrade| self.0.upgrade()).await,
             _ => self.0.replica.answer(incoming).await,
         }
+    }
+
+    /// Whether a call is for one of this server's actors, such as a batch for its rack shards.
+    pub fn is_for_actor(incoming: &Incoming) -> bool {
+        incoming.method() == Envelope::METHOD
+    }
+
+    /// Answers a call for which [`Self::is_for_actor`] is true. It only waits, so any thread may run it.
+    pub async fn answer_for_actor(&self, incoming: Incoming) -> EncodedReply {
+        incoming.answer(|envelope| self.0.deliver(envelope)).await
     }
 
     /// Whether a call is a hello, a poll or a report of an agent.
@@ -98,6 +112,10 @@ impl Actors {
         }
         let changed =
             self.0.waiters.wait(Topic::Node(id), poll_timeout, || self.0.replica.read(changed)).await;
+        if changed && watch.current && !watch.known.is_empty() {
+            let has_work = || !self.0.replica.read(|ledger| ledger.is_left_idle(id));
+            self.0.waiters.wait(Topic::Node(id), poll_timeout / IDLE_ORDERS_DIVISOR, has_work).await;
+        }
         let read_orders = |ledger: &Ledger| {
             check_admitted(ledger, id, watch.process).map(|()| ledger.orders(id, &watch.known))
         };

@@ -73,13 +73,9 @@ impl Liveness {
 
     /// Starts to track the nodes that the ledger has as up, and stops tracking the others.
     fn follow(&mut self, ledger: &Ledger, now: Instant) {
-        self.heard.retain(|id, _| ledger.nodes().contains_key(id));
-        for (&id, node) in ledger.nodes() {
-            if node.is_up() {
-                self.heard.entry(id).or_insert(now);
-            } else {
-                self.heard.remove(&id);
-            }
+        let up = || ledger.nodes().iter().filter(|(_, node)| node.is_up()).map(|(id, _)| id);
+        if !up().eq(self.heard.keys()) {
+            self.heard = up().map(|id| (*id, self.heard.get(id).copied().unwrap_or(now))).collect();
         }
         let since = |node| self.short_graces.get(&node).map_or(now, |&(_, since)| since);
         self.short_graces =

@@ -191,13 +191,13 @@ impl Client {
             let known = *self.leader.borrow();
             let leader = match known {
                 Some(leader) => leader,
-                None => self.await_leader(None).await?,
+                None => Box::pin(self.await_leader(None)).await?,
             };
             let peer = self.peer(leader.id);
             let answer = async { peer.ok_or(RpcError::NotLeader)?.call(call, CALL_TIMEOUT).await };
             let successor = async {
                 sleep(SUSPECT_AFTER).await;
-                if self.await_leader(Some(leader)).await.is_err() {
+                if Box::pin(self.await_leader(Some(leader))).await.is_err() {
                     std::future::pending().await
                 }
             };

@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use quinn::crypto::rustls::QuicClientConfig;
 use socket2::{Domain, Socket, Type};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -20,11 +21,11 @@ use crate::lock;
 const SOCKET_BYTES: usize = 8 << 20;
 
 /// One UDP socket with the credentials that its QUIC connections use. Clones share the socket.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Endpoint {
     pub(crate) quic: quinn::Endpoint,
     /// The TLS settings for outgoing connections. They are replaced when the certificate is renewed.
-    tls: Arc<Mutex<quinn::ClientConfig>>,
+    tls: Arc<Mutex<Arc<QuicClientConfig>>>,
     /// The certificates of the trusted authorities, newest first. The first has signed this endpoint's
     /// certificate.
     pub(crate) authorities: watch::Sender<Vec<Certificate>>,
@@ -91,7 +92,7 @@ impl Endpoint {
         self.authorities.borrow()[0].clone()
     }
 
-    pub(crate) fn tls(&self) -> quinn::ClientConfig {
+    pub(crate) fn tls(&self) -> Arc<QuicClientConfig> {
         lock(&self.tls).clone()
     }
 

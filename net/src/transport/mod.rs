@@ -10,10 +10,11 @@
 //! | `endpoint` | the QUIC socket |
 //! | `quic` | the calling side of a connection |
 //! | `serving`, `handoff` | the answering side of a connection, and its move to other threads |
-//! | `tls` | the settings of QUIC and mutual TLS |
+//! | `tls`, `ack_delay` | the settings of QUIC and mutual TLS |
 //! | `certificates`, `pem_file` | keys, certificates and the cluster's authority, and their files |
 //! | `cert_identity` | the role and identity that a certificate states |
 
+mod ack_delay;
 mod call;
 mod cert_identity;
 mod certificates;

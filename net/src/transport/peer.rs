@@ -12,6 +12,9 @@ use super::{Call, RpcError, WIRE, encode_call};
 /// A way to send one encoded call to a certain peer, and to receive its encoded reply.
 pub trait Transport: Send + Sync {
     fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, RpcError>>;
+
+    /// Closes the connection, if there is one, once its calls have ended.
+    fn disconnect(&self) {}
 }
 
 /// Makes a [`Peer`] for the server or the agent at an address. Nothing connects until the first call.
@@ -44,6 +47,11 @@ impl Peer {
 
     pub fn address(&self) -> &str {
         &self.address
+    }
+
+    /// Closes the connection once its calls have ended. The next call makes a new one.
+    pub(crate) fn disconnect(&self) {
+        self.transport.disconnect();
     }
 
     /// Makes a call, with no retry after a failure. No reply within `timeout` is [`RpcError::Unavailable`].

@@ -8,7 +8,7 @@ use futures_util::future::{BoxFuture, Shared};
 use quinn::{Connection, ConnectionError};
 
 use super::codec::MAX_FRAME;
-use super::tls::{KeepAlive, caller_transport};
+use super::tls::{KeepAlive, caller_config};
 use super::{Endpoint, Peer, RpcError, Transport, no_answer};
 use crate::lock;
 
@@ -62,6 +62,10 @@ impl Link {
 impl Transport for Quic {
     fn exchange<'a>(&'a self, frame: &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>, RpcError>> {
         self.send(frame).boxed()
+    }
+
+    fn disconnect(&self) {
+        *lock(&self.0.link) = None;
     }
 }
 
@@ -119,8 +123,7 @@ impl Inner {
             let address =
                 found.filter(|address| has_v6 || address.is_ipv4()).min_by_key(|address| address.is_ipv6());
             let address = address.ok_or_else(|| self.unavailable("the name has no usable address"))?;
-            let mut config = self.endpoint.tls();
-            config.transport_config(caller_transport(self.keep_alive));
+            let config = caller_config(self.endpoint.tls(), self.keep_alive);
             let connecting = self.endpoint.quic.connect_with(config, address, self.tls_name);
             let connecting = connecting.map_err(|error| self.unavailable(error))?;
             connecting.await.map_err(|error| self.closed(&error))

@@ -8,17 +8,21 @@ use rustls::client::WantsClientCert;
 use rustls::server::WebPkiClientVerifier;
 
 use super::Credentials;
+use super::ack_delay::{LongAckDelay, ask_for_short_delay};
 
 /// The protocol name that both ends must offer in ALPN.
 const PROTOCOL: &[u8] = b"berth";
 /// How many calls a new connection may have in flight. quinn sets memory aside for each, so `serving.rs`
-/// raises the number only for a connection that needs more.
-pub(super) const FIRST_CALLS: u32 = 8;
+/// raises the number only for a connection that needs more. It renews an eighth of them at a time, with a packet that
+/// must be acknowledged, so a lower number would cost more packets.
+pub(super) const FIRST_CALLS: u32 = 24;
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(3);
 /// A connection is closed after this many milliseconds of silence. Of its two ends' timeouts, the shorter
 /// applies.
 const IDLE_TIMEOUT: u32 = 10_000;
 const IDLE_TIMEOUT_WITH_POLLS: u32 = 60_000;
+/// An agent repeats its first packet after three times this long. Many agents may be connecting at once.
+const INITIAL_RTT_WITH_POLLS: Duration = Duration::from_millis(50);
 
 /// What keeps a caller's connection from timing out.
 #[derive(Clone, Copy)]
@@ -42,14 +46,25 @@ fn transport(calls: u32, idle_timeout: u32) -> quinn::TransportConfig {
     config
 }
 
-/// QUIC's settings for the end that makes calls.
-pub(crate) fn caller_transport(keep_alive: KeepAlive) -> Arc<quinn::TransportConfig> {
-    if let KeepAlive::Polls = keep_alive {
-        return Arc::new(transport(0, IDLE_TIMEOUT_WITH_POLLS));
+/// All the settings for making one connection.
+pub(crate) fn caller_config(tls: Arc<QuicClientConfig>, keep_alive: KeepAlive) -> quinn::ClientConfig {
+    let mut config;
+    let mut settings;
+    match keep_alive {
+        KeepAlive::Polls => {
+            config = quinn::ClientConfig::new(Arc::new(LongAckDelay(tls)));
+            settings = transport(0, IDLE_TIMEOUT_WITH_POLLS);
+            settings.initial_rtt(INITIAL_RTT_WITH_POLLS);
+        }
+        KeepAlive::Packets => {
+            config = quinn::ClientConfig::new(tls);
+            settings = transport(0, IDLE_TIMEOUT);
+            settings.keep_alive_interval(Some(KEEP_ALIVE_INTERVAL));
+            settings.ack_frequency_config(Some(ask_for_short_delay()));
+        }
     }
-    let mut config = transport(0, IDLE_TIMEOUT);
-    config.keep_alive_interval(Some(KEEP_ALIVE_INTERVAL));
-    Arc::new(config)
+    config.transport_config(Arc::new(settings));
+    config
 }
 
 type TlsError = Box<dyn std::error::Error + Send + Sync>;
@@ -88,24 +103,25 @@ pub(crate) fn server_config(credentials: &Credentials) -> Result<quinn::ServerCo
     tls.alpn_protocols = vec![PROTOCOL.to_vec()];
     // Session tickets would be wasted, because a command connects once and has nowhere to keep one.
     tls.send_tls13_tickets = 0;
-    let mut config = quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
+    let tls = Arc::new(QuicServerConfig::try_from(tls)?);
+    let mut config = quinn::ServerConfig::with_crypto(Arc::new(LongAckDelay(tls)));
     config.transport_config(Arc::new(transport(FIRST_CALLS, IDLE_TIMEOUT_WITH_POLLS)));
     Ok(config)
 }
 
-/// The settings for making connections, with the certificate in `credentials`.
-pub(crate) fn client_config(credentials: &Credentials) -> Result<quinn::ClientConfig, TlsError> {
+/// The TLS settings for making connections, with the certificate in `credentials`.
+pub(crate) fn client_config(credentials: &Credentials) -> Result<Arc<QuicClientConfig>, TlsError> {
     let key = credentials.key.der().into();
     quic_client(client_builder(credentials)?.with_client_auth_cert(credentials.chain(), key)?)
 }
 
-fn quic_client(mut tls: rustls::ClientConfig) -> Result<quinn::ClientConfig, TlsError> {
+fn quic_client(mut tls: rustls::ClientConfig) -> Result<Arc<QuicClientConfig>, TlsError> {
     tls.alpn_protocols = vec![PROTOCOL.to_vec()];
-    Ok(quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?)))
+    Ok(Arc::new(QuicClientConfig::try_from(tls)?))
 }
 
 /// The settings of a caller that shows no certificate.
 #[cfg(test)]
-pub(crate) fn anonymous_config(credentials: &Credentials) -> quinn::ClientConfig {
+pub(crate) fn anonymous_config(credentials: &Credentials) -> Arc<QuicClientConfig> {
     quic_client(client_builder(credentials).unwrap().with_no_client_auth()).unwrap()
 }

@@ -11,6 +11,7 @@ use berth_net::config::ServerAddress;
 use berth_net::daemon::{DaemonContext, permanent};
 use berth_net::{Authority, Client, Dialer, Endpoint, KnownServers, Role, RpcError, ServerId, renewal};
 use berth_raft::Replica;
+use rustix::process::{getpriority_process, setpriority_process};
 use tokio::runtime::{Builder, Runtime};
 use tokio::time::timeout;
 
@@ -22,6 +23,10 @@ use crate::http;
 /// How long a server waits for its log to show it as a voter, once the leader has said that it is one. After
 /// that, the server concludes that it has lost its log.
 const VOTER_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// How much nicer than the rest of the server the threads for calls are. When thousands of agents report at once,
+/// Raft and the scheduler then get a processor first.
+const CALLS_NICENESS: i32 = 5;
 
 /// A server's three tokio runtimes. A thread that matches jobs, or waits for the ledger's lock, could delay
 /// Raft's heartbeats and cause an election, so Raft shares no thread with either kind of work.
@@ -36,16 +41,21 @@ pub struct Runtimes {
 
 impl Runtimes {
     pub fn new() -> std::io::Result<Self> {
-        let runtime = |name, threads| {
-            Builder::new_multi_thread().thread_name(name).worker_threads(threads).enable_all().build()
+        let builder = |name, threads| {
+            let mut builder = Builder::new_multi_thread();
+            builder.thread_name(name).worker_threads(threads).enable_all();
+            builder
         };
+        let calls_niceness = getpriority_process(None)? + CALLS_NICENESS;
+        // On Linux this changes only the calling thread.
+        let lower_priority = move || _ = setpriority_process(None, calls_niceness);
         // Idle threads still wake one another, so a runtime gets a thread for every two cores, and at most 8.
         // The actors get twice as many, so that one long match stops no other actor.
         let half = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2).min(8));
         Ok(Self {
-            network: runtime("network", half)?,
-            calls: runtime("calls", half)?,
-            actors: runtime("actors", 2 * half)?,
+            network: builder("network", half).build()?,
+            calls: builder("calls", half).on_thread_start(lower_priority).build()?,
+            actors: builder("actors", 2 * half).build()?,
         })
     }
 

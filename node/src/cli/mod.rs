@@ -229,7 +229,7 @@ impl Cli {
             }
             Command::Cluster(command) => return command.run(named),
             Command::Drill(drill) => return drill.run(config().ok()),
-            Command::Bench(bench) => bench.run(config().ok())?,
+            Command::Bench(bench) => bench.run(named)?,
             Command::Query(query) => query.run()?,
             Command::Slurm(command) => command.run()?,
             Command::Sim(sim) => sim.run()?,

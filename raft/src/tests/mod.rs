@@ -85,7 +85,7 @@ fn submit(environment_bytes: usize) -> Command {
 
 /// A log entry with one command, in term 1.
 fn entry(index: u64, command: Command) -> LogEntry {
-    let proposal = Proposal(vec![Entry { admin: None, at: Timestamp(index), request: None, command }]);
+    let proposal = Proposal::new(vec![Entry { admin: None, at: Timestamp(index), request: None, command }]);
     LogEntry { log_id: LogId::new(RaftLeaderId::new(1, 1), index), payload: EntryPayload::Normal(proposal) }
 }
 
@@ -93,7 +93,7 @@ fn entry(index: u64, command: Command) -> LogEntry {
 fn several(commands: impl IntoIterator<Item = Command>) -> LogEntry {
     let entries =
         commands.into_iter().map(|command| Entry { admin: None, at: Timestamp(3), request: None, command });
-    LogEntry { payload: EntryPayload::Normal(Proposal(entries.collect())), ..entry(3, Command::Tick) }
+    LogEntry { payload: EntryPayload::Normal(Proposal::new(entries.collect())), ..entry(3, Command::Tick) }
 }
 
 #[test]

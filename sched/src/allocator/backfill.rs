@@ -3,8 +3,9 @@
 //! That job is called the head. Under `fcfs` no job passes it. Otherwise a later job may start if the head
 //! can still start as early.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use super::advance_reservations::Blocking;
 use super::head::{HeadReservation, Leftovers, place_later};
@@ -32,7 +33,7 @@ pub(super) struct Backfill {
     leftovers: Option<(usize, Leftovers)>,
     /// The requests that could not start in this pass, by the address of their shape. A pass only uses
     /// resources up, so the same request would fail again.
-    failed: BTreeMap<usize, Vec<Failure>>,
+    failed: FxHashMap<usize, Vec<Failure>>,
     pub(super) cache: BackfillCache,
 }
 
@@ -72,12 +73,28 @@ impl Backfill {
         self.head.is_some()
     }
 
-    /// Whether a job is sure to end before the head can start, and is not known to lack room.
+    /// Whether a job is not known to lack room, and either ends before the head can start or is likely to leave it
+    /// enough.
     pub(super) fn is_worth_a_guess(&self, state: &PassState, job: &PassJob) -> bool {
         let start = self.reservation.as_ref().map(|reservation| reservation.start).or(self.not_before);
         let end = state.now.after(job.limit());
         let ends_in_time = Some(end) <= start && end < Timestamp::SOME_DAY;
-        ends_in_time && state.may_fit_now(job) && self.known_failure(state, job).is_none()
+        let leaves_enough = || {
+            let leftovers = self.leftovers.as_ref().map(|(_, leftovers)| leftovers);
+            leftovers.is_some_and(|leftovers| leftovers.fixed_nodes.is_empty() && leftovers.may_hold(job))
+        };
+        state.may_fit_now(job)
+            && (ends_in_time || leaves_enough())
+            && self.known_failure(state, job).is_none()
+    }
+
+    /// Whether counts alone show that a job behind the head must wait for resources. That is so for most jobs of a
+    /// full machine.
+    pub(super) fn lacks_room(&self, state: &PassState, job: &PassJob) -> bool {
+        self.has_head()
+            && state.settings.policy != QueuePolicy::Fcfs
+            && !job.shape.may_fit(state.resource_state.free())
+            && !state.plugins.concern(&job.queued.spec)
     }
 
     /// Returns a placement on which a job may start now, or the reason why it must wait. The first job that
@@ -178,7 +195,7 @@ impl Backfill {
             self.leftovers.take_if(|(counted_at, _)| *counted_at != grants);
             let (_, leftovers) =
                 self.leftovers.get_or_insert_with(|| (grants, reservation.leftovers(state, releases, head)));
-            if !job.shape.may_fit(&leftovers.at_start) || !job.shape.may_fit(&leftovers.now) {
+            if !leftovers.may_hold(job) {
                 return Err(would_delay.into());
             }
             fixed_nodes = &leftovers.fixed_nodes;
@@ -186,6 +203,9 @@ impl Backfill {
         let Some(placement) = placer.place(state, job, fixed_nodes)? else {
             return Err(if fixed_nodes.is_empty() { PendingReason::Resources } else { would_delay }.into());
         };
+        if may_move && state.graph().are_on_different_hosts(&placement.resources, &reservation.resources) {
+            return Ok(placement);
+        }
         if may_move
             && let Some(elsewhere) =
                 place_later(state, releases, head, reservation.start, &placement.resources)

@@ -1,7 +1,8 @@
 //! What the allocator remembers from one pass to the next, and how it sets a pass up.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use super::amendments::Shortages;
 use super::backfill::BackfillCache;
@@ -63,9 +64,9 @@ impl Allocator {
         now: Timestamp,
     ) -> Result<Pass, Refusal> {
         let began = self.clock.map(|clock| clock());
-        let queued_jobs = pass_jobs.jobs.iter().filter_map(|&attempt| ledger.queued_job(attempt));
-        let (gangs, batch_jobs): (Vec<_>, Vec<_>) =
-            queued_jobs.partition(|queued| queued.spec.gang().is_some());
+        let mut batch_jobs = Vec::with_capacity(pass_jobs.jobs.len());
+        batch_jobs.extend(ledger.queued_jobs(&pass_jobs.jobs));
+        let gangs = Vec::from_iter(batch_jobs.extract_if(.., |queued| queued.spec.gang().is_some()));
         let mut state = self.state(ledger, now)?;
         let may_preempt = |queued: &QueuedJob| {
             let spec = &queued.spec;
@@ -80,8 +81,8 @@ impl Allocator {
         let mut compiled = jobs.iter().flatten();
         let specs = compiled.clone().map(|job| &*job.queued.spec);
         let concerns_plugins = specs.chain(shortages.specs()).any(|spec| self.plugins.concern(spec));
-        let preemptor =
-            compiled.find(|job| state.queues.allow_preemption(&state.settings) && may_preempt(&job.queued));
+        let allows_preemption = state.queues.allow_preemption(&state.settings);
+        let preemptor = compiled.find(|job| allows_preemption && may_preempt(&job.queued));
         self.caches.preemption_budget.needs_all_jobs &= preemptor.is_some();
         if concerns_plugins || self.caches.preemption_budget.needs_all_jobs {
             state.load_all_jobs(ledger);
@@ -125,16 +126,20 @@ impl Allocator {
         }
         let (_, shapes) =
             self.shapes.get_or_insert_with(|| (state.graph().clone(), Shapes::new(state.graph().clone())));
-        // Identical jobs share one spec, and its address is far cheaper to look up than a request.
-        let mut seen = BTreeMap::new();
+        // The shapes of requests that a queue's constraint has changed, by the address of their spec.
+        let mut seen = FxHashMap::default();
+        let has_constraints = state.queues.configs.values().any(|config| config.requires.is_some());
         let rejected_nodes = Arc::<[ResourceUnits]>::default();
         let compile = |queued: QueuedJob| {
-            // The entry keeps the spec alive, so that no other spec can get its address.
-            let (_, shape) = seen.entry(Arc::as_ptr(&queued.spec).addr()).or_insert_with(|| {
-                let request = state.queues.request(&queued.spec);
-                (queued.spec.clone(), shapes.get(&request).ok())
-            });
-            match shape.clone() {
+            let spec = &queued.spec;
+            let shape = if has_constraints {
+                // The result keeps each spec alive, so that no other spec can get its address.
+                let shape = seen.entry(Arc::as_ptr(spec).addr());
+                shape.or_insert_with(|| shapes.get(&state.queues.request(spec)).ok()).clone()
+            } else {
+                shapes.get(&spec.request).ok()
+            };
+            match shape {
                 Some(shape) => Ok(PassJob { queued, shape, rejected_nodes: rejected_nodes.clone() }),
                 None => Err(queued),
             }

@@ -2,8 +2,9 @@
 //!
 //! A pass leaves these jobs out, so that they block no other job and get no backfill reservation.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use super::advance_reservations::Blocking;
 use super::pass_state::{PassJob, PassState};
@@ -19,7 +20,7 @@ pub(super) struct FeasibilityCache {
     valid_for: (u64, Arc<[Arc<Reservation>]>),
     /// Keyed by a shape's address and the reservations that it must avoid. The value keeps the shape alive,
     /// so that no other shape can get its address.
-    feasible: BTreeMap<(usize, Blocking), Arc<Shape>>,
+    feasible: FxHashMap<(usize, Blocking), Arc<Shape>>,
 }
 
 impl FeasibilityCache {

@@ -85,7 +85,7 @@ impl Allocator {
             return Ok(DryRun { by_limits, by_likely_times: None });
         }
         state.load_all_jobs(ledger);
-        let mut jobs = Vec::from_iter(ahead.jobs.iter().filter_map(|&attempt| ledger.queued_job(attempt)));
+        let mut jobs = Vec::from_iter(ledger.queued_jobs(&ahead.jobs));
         let held_back = ahead.held_back.iter().find(|(id, _)| queued_id_of(ledger, job.attempt.job) == *id);
         let mut by_limits = self.dry_pass(state, jobs.clone(), job.clone());
         by_limits.held_back = held_back.map(|(_, reason)| reason.clone());

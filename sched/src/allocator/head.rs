@@ -27,6 +27,13 @@ pub(super) struct Leftovers {
     pub(super) now: FreeCounts,
 }
 
+impl Leftovers {
+    /// Whether the counts allow a job that would still run at the head's start.
+    pub(super) fn may_hold(&self, job: &PassJob) -> bool {
+        job.shape.may_fit(&self.at_start) && job.shape.may_fit(&self.now)
+    }
+}
+
 /// Places the head to start at a later time, off the resources in `avoid`.
 pub(super) fn place_later(
     state: &PassState,

@@ -4,9 +4,10 @@
 //! The shards search for the jobs that start now. Plans for later starts, plugins and preemption need the
 //! whole cluster at every step, so they work on the pass's own copy of it, in [`PassState`].
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
+
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::amendments::Shortages;
 use super::backfill::Backfill;
@@ -59,12 +60,12 @@ pub struct Pass {
     /// The waiting jobs that have labels or `--avoid`: one for each user, shape and set of placement rules.
     waiting_with_labels: Vec<PassJob>,
     /// The jobs beyond `queue.depth`. The queue manager may have left out jobs that come before them.
-    pub(super) past_depth: BTreeSet<JobId>,
+    pub(super) past_depth: FxHashSet<JobId>,
     feasibility: FeasibilityCache,
     pub(super) backfill: Backfill,
     /// Under `adaptive`, the order in which to try the jobs behind the head. Empty once they are in that
     /// order.
-    pub(super) backfill_ranks: BTreeMap<JobId, BackfillRank>,
+    pub(super) backfill_ranks: FxHashMap<JobId, BackfillRank>,
     pub(super) shortages: Shortages,
     /// Whether the pass has booked resources that the rack shards know nothing of.
     pub(super) has_booked_locally: bool,
@@ -110,6 +111,7 @@ impl Pass {
             kept_nodes,
         } = caches;
         let mut decisions = Decisions::default();
+        decisions.pending_reasons.reasons.reserve(compiled.len());
         let mut jobs = Vec::with_capacity(compiled.len());
         for job in compiled {
             match job {
@@ -130,10 +132,10 @@ impl Pass {
             held_back: None,
             first_waiting: None,
             waiting_with_labels: Vec::new(),
-            past_depth: BTreeSet::new(),
+            past_depth: FxHashSet::default(),
             feasibility,
             backfill: Backfill::new(backfill),
-            backfill_ranks: BTreeMap::new(),
+            backfill_ranks: FxHashMap::default(),
             shortages: Shortages::default(),
             has_booked_locally: false,
             switch_wait_end: None,
@@ -264,6 +266,9 @@ impl Pass {
         if self.round_trips == 0 {
             if let Some(limit) = self.state.limit(&job.queued, &job.queued.spec.size) {
                 return Some(Err(limit));
+            }
+            if self.backfill.lacks_room(&self.state, job) {
+                return Some(Err(PendingReason::Resources));
             }
             if let Some(reason) = self.budgets.skip(job, self.first_waiting.is_some()) {
                 return Some(Err(reason));

@@ -9,7 +9,9 @@ use super::plugins::PassPlugins;
 use super::remote::RemoteRacks;
 use crate::graph::{ResourceUnits, ShardId};
 use crate::matcher;
-use crate::matcher::{Candidate, Goal, Level, Placement, RackQuery, Racks, ResourceState, Shape, Shard};
+use crate::matcher::{
+    Candidate, Goal, Level, Placement, RackQuery, Racks, ResourceState, Shape, Shard, Target,
+};
 use crate::queue::PendingReason;
 use crate::request::PartId;
 use crate::time::StartTime;
@@ -89,9 +91,16 @@ impl Racks for RacksInPass<'_> {
         if !self.racks.may_offer(shard, shape, part, when) {
             return false;
         }
-        let (true, StartTime::Now { until }) = (self.has_own_reservations, when) else { return true };
         let rack = self.copy.shard(shard);
-        shape.level(part).needs.iter().all(|&(kind, need)| rack.unreserved(kind, until) >= need)
+        let level = shape.level(part);
+        // On a full machine, most racks with enough cores for a job have them on several nodes.
+        if let Target::Type(kind) = level.target
+            && !rack.has_branch_with(kind, &level.needs)
+        {
+            return false;
+        }
+        let (true, StartTime::Now { until }) = (self.has_own_reservations, when) else { return true };
+        level.needs.iter().all(|&(kind, need)| rack.unreserved(kind, until) >= need)
     }
 
     fn candidates(&mut self, shard: ShardId, shape: &Arc<Shape>, mut query: RackQuery) -> Vec<Candidate> {

@@ -11,39 +11,45 @@ use crate::text::{spelling, units};
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Amounts(SmallVec<[(ResourceType, u64); 3]>);
 
+type Vertices = SmallVec<[VertexId; 16]>;
+
 impl Amounts {
     /// Measures a normalized list of granted resources: the leaves that they keep from other jobs, and the
     /// number of nodes that they touch. A branch counts with all the leaves and nodes beneath it.
     pub(crate) fn of(graph: &Graph, resources: &[ResourceUnits]) -> Self {
         let is_branch = |vertex: &VertexId| graph[*vertex].sharing == Sharing::Branch;
-        let mut branches: Vec<VertexId> =
-            resources.iter().map(|units| units.vertex).filter(is_branch).collect();
+        let mut branches = Vertices::from_iter(resources.iter().map(|units| units.vertex).filter(is_branch));
         branches.sort_unstable();
+        let mut totals = SmallVec::<[u64; 8]>::from_elem(0, graph.resource_types().len());
         let mut amounts = Self::default();
-        let mut nodes = Vec::new();
-        let node_type = graph.type_named("node");
-        let is_counted = |kind: &ResourceType| {
-            !graph.facts(*kind).only_branches || Some(*kind) == node_type || graph.is_gpu_type(*kind)
-        };
+        let mut nodes = Vertices::new();
+        let mut last_branch = None;
         for &ResourceUnits { vertex, units } in resources {
-            // A vertex beneath a granted branch is counted in that branch's totals.
-            if graph.ancestors(vertex).skip(1).any(|above| branches.binary_search(&above).is_ok()) {
+            // A vertex beneath a granted branch is counted in that branch's totals. It mostly follows its parent.
+            let is_granted = |above| Some(above) == last_branch || branches.binary_search(&above).is_ok();
+            if graph.ancestors(vertex).skip(1).any(is_granted) {
                 continue;
             }
             if let Some(node) = graph.node_of(vertex) {
                 nodes.push(node);
             }
             if is_branch(&vertex) {
-                for kind in graph.resource_types().filter(is_counted) {
-                    amounts.put(kind, graph.totals(vertex)[kind.index()]);
+                last_branch = Some(vertex);
+                for (total, amount) in totals.iter_mut().zip(graph.totals(vertex)) {
+                    *total = total.saturating_add(*amount);
                 }
             } else {
                 amounts.put_units(graph, ResourceUnits { vertex, units });
             }
         }
+        for (kind, &total) in graph.resource_types().zip(&totals).filter(|(_, total)| **total > 0) {
+            if !graph.facts(kind).only_branches || Some(kind) == graph.node_type || graph.is_gpu_type(kind) {
+                amounts.put(kind, total);
+            }
+        }
         nodes.sort_unstable();
         nodes.dedup();
-        if let Some(kind) = node_type {
+        if let Some(kind) = graph.node_type {
             amounts.put(kind, nodes.len() as u64);
         }
         amounts

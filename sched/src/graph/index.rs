@@ -38,7 +38,7 @@ impl Graph {
             cross_children: BTreeMap::new(),
             branches: Vec::new(),
             hosts: Vec::new(),
-            by_name: BTreeMap::new(),
+            by_name: Default::default(),
             by_rank: Vec::new(),
             gpu_types,
         };

@@ -154,7 +154,7 @@ impl Vertex {
     /// The name of the resource at an offset in this vertex, such as `core3`.
     pub(crate) fn name_at(&self, offset: u32) -> String {
         match self.name_parts(offset) {
-            (stem, Some(id)) => format!("{stem}{id}"),
+            (stem, Some(id)) => [stem, itoa::Buffer::new().format(id)].concat(),
             (stem, None) => stem.to_owned(),
         }
     }

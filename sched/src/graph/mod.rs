@@ -36,6 +36,7 @@ mod usage;
 use std::collections::BTreeMap;
 use std::ops::{Index, Range, RangeInclusive};
 
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
@@ -129,7 +130,7 @@ pub struct Graph {
     branches: Vec<Vec<VertexId>>,
     hosts: Vec<VertexId>,
     /// The hosts with each name. Several ranks may share a name.
-    by_name: BTreeMap<String, Vec<VertexId>>,
+    by_name: FxHashMap<String, SmallVec<[VertexId; 1]>>,
     /// Each host that has a broker rank, sorted by rank. Several hosts may share a rank.
     by_rank: Vec<(u64, VertexId)>,
     /// For each vertex of GPUs that have a type, the resource type that counts them by it.
@@ -387,7 +388,7 @@ impl Graph {
     }
 
     pub(crate) fn hosts_named(&self, name: &str) -> &[VertexId] {
-        self.by_name.get(name).map_or(&[], Vec::as_slice)
+        self.by_name.get(name).map_or(&[], SmallVec::as_slice)
     }
 
     /// The entries of `by_rank` whose ranks lie in a range.
@@ -457,6 +458,21 @@ impl Graph {
             }
             same
         });
+    }
+
+    /// Whether two normalized lists of resources have nothing to do with each other: neither has anything in the
+    /// trunk, and in each shard that they share, both lie wholly in hosts, and in none of the same.
+    pub(crate) fn are_on_different_hosts(&self, some: &[ResourceUnits], others: &[ResourceUnits]) -> bool {
+        let is_beneath_trunk = |resources| self.in_shard(resources, ShardId::TRUNK).is_empty();
+        let host = |units: &ResourceUnits| self.link(units.vertex).host;
+        let differs =
+            |one, other| matches!((host(one), host(other)), (Some(one), Some(other)) if one != other);
+        is_beneath_trunk(some)
+            && is_beneath_trunk(others)
+            && self.by_shard(some).all(|(shard, some)| {
+                let others = self.in_shard(others, shard);
+                some.iter().all(|one| others.iter().all(|other| differs(one, other)))
+            })
     }
 
     /// Splits a normalized list of resources into one slice for each shard.

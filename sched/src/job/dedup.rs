@@ -5,12 +5,16 @@
 //! environment once for the whole list. `Specs` does the same for specs in memory.
 
 use std::borrow::Cow;
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::hash::{BuildHasher, Hash};
+use std::sync::{Arc, Weak};
 
+use rustc_hash::FxBuildHasher;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Environment, Spec};
+use crate::request::{Flags, Request};
 
 /// How many recent values are searched for an equal one. Most jobs are like one of the last few, and
 /// comparing is cheaper than hashing.
@@ -81,25 +85,57 @@ pub fn deserialize<'de, T: HasSpec + Deserialize<'de>, D: Deserializer<'de>>(
     rows.into_iter().map(unpack).collect::<Option<_>>().ok_or_else(|| Error::custom("a job lacks its spec"))
 }
 
-/// The most recently used specs, oldest first. Jobs that were submitted separately use it to point to one
-/// copy of an equal spec. It saves memory, and has no effect on any value.
+/// The specs that are in use, with their requests and flags. Jobs that were submitted separately use it to point
+/// to one copy of each. It saves memory, and has no effect on any value.
 #[derive(Debug, Default)]
-pub(crate) struct Specs(Vec<Arc<Spec>>);
+pub(crate) struct Specs {
+    specs: Copies<Spec>,
+    requests: Copies<Request>,
+    flags: Copies<Flags>,
+}
 
 impl Specs {
-    /// Returns a spec equal to `spec`. It reuses a recent equal spec, or else a recent equal request.
+    /// Returns a spec equal to `spec`. It reuses an equal spec, or else an equal request and equal flags.
     pub(crate) fn intern(&mut self, spec: &Arc<Spec>) -> Arc<Spec> {
-        let shared = match self.0.iter().rposition(|known| known == spec) {
-            Some(position) => self.0.remove(position),
-            None => match self.0.iter().rfind(|known| known.request == spec.request) {
-                Some(similar) => Arc::new(Spec { request: similar.request.clone(), ..Spec::clone(spec) }),
-                None => spec.clone(),
-            },
-        };
-        if self.0.len() == RECENT {
-            self.0.remove(0);
+        self.specs.find_or_keep(spec, || {
+            let request = self.requests.find_or_keep(&spec.request, || spec.request.clone());
+            let flags = spec.flags.as_ref().map(|flags| self.flags.find_or_keep(flags, || flags.clone()));
+            let has_same_flags = flags.as_ref().map(Arc::as_ptr) == spec.flags.as_ref().map(Arc::as_ptr);
+            if Arc::ptr_eq(&request, &spec.request) && has_same_flags {
+                return spec.clone();
+            }
+            Arc::new(Spec { request, flags, ..Spec::clone(spec) })
+        })
+    }
+}
+
+/// One copy of each of some values, by hash. It keeps none of them alive. Values with equal hashes replace each
+/// other, so a user who chooses such values only loses the sharing.
+#[derive(Debug)]
+struct Copies<T>(HashMap<u64, Weak<T>>);
+
+impl<T> Default for Copies<T> {
+    fn default() -> Self {
+        Self(HashMap::new())
+    }
+}
+
+impl<T: Eq + Hash> Copies<T> {
+    /// The known copy of `value`. If there is none, `copy` makes it.
+    fn find_or_keep(&mut self, value: &T, copy: impl FnOnce() -> Arc<T>) -> Arc<T> {
+        let hash = FxBuildHasher.hash_one(value);
+        if let Some(known) = self.0.get(&hash).and_then(Weak::upgrade)
+            && *known == *value
+        {
+            return known;
         }
-        self.0.push(shared.clone());
-        shared
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|_, known| known.strong_count() > 0);
+            // With room for as many again, the next such scan is paid for by the values that come before it.
+            self.0.reserve(self.0.len());
+        }
+        let copy = copy();
+        self.0.insert(hash, Arc::downgrade(&copy));
+        copy
     }
 }

@@ -19,12 +19,14 @@
 //! | `signal.rs` | signals, and which processes get them |
 //! | `abort.rs` | why a node ended a job early |
 //! | `dedup.rs` | storing equal specs and environments once |
+//! | `id_map.rs` | a map by job id, for large tables |
 
 mod abort;
 mod array;
 mod billing;
 mod conditions;
 pub mod dedup;
+mod id_map;
 mod inherited;
 mod mail;
 mod path_pattern;
@@ -47,6 +49,7 @@ pub use self::abort::{Abort, Cause};
 pub use self::array::Indices;
 pub use self::billing::Billing;
 pub use self::conditions::{Conditions, Dependencies, DependencyKind, JobRef};
+pub(crate) use self::id_map::JobMap;
 pub use self::inherited::{Inherited, Rlimit};
 pub use self::mail::{MailRequest, MailType};
 pub use self::path_pattern::{PathFields, fill_in_path};

@@ -144,6 +144,14 @@ impl Ledger {
         self.job(*self.arrays.range(..id).next_back()?).ok().filter(|array| array.ids().contains(&id))
     }
 
+    /// The array that has `id` among its elements without a record. `last` is the result of the previous call, and
+    /// saves a search, since a pass has an array's elements side by side.
+    pub(crate) fn array_of_unstarted<'a>(&'a self, id: JobId, last: &mut Option<&'a Job>) -> Option<&'a Job> {
+        let has_element = |array: &&Job| array.has_unstarted_element(id);
+        *last = last.filter(has_element).or_else(|| self.array_of(id).filter(has_element));
+        *last
+    }
+
     /// Looks up any job, array or array element. For an element without a record, it builds a temporary one.
     pub fn find(&self, id: JobId) -> Result<Cow<'_, Job>, Refusal> {
         if let Ok(job) = self.job(id) {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::records::{ActiveAttempt, Details, NodeAllocation, RequeuePolicy};
 use super::timeline::{AttemptTimes, YOUNG};
-use super::{Grant, Job, Ledger, StateChange, Subject};
+use super::{AccountingRecord, Grant, Job, Ledger, StateChange, Subject};
 use crate::agent::{Progress, Stage};
 use crate::graph::{Amounts, Graph, ResourceUnits, VertexId};
 use crate::job::Cause;
@@ -147,7 +147,8 @@ impl Ledger {
         for spare in active.spares.keys() {
             self.nodes.entry(*spare).and_modify(|node| _ = node.spare_for.insert(id));
         }
-        self.add_job_event(id, format!("attempt {number} granted {}", self.nodelist(&nodes)));
+        let nodelist = self.nodelist(&nodes);
+        self.add_job_event(id, format!("attempt {number} granted {nodelist}"));
         self.count_toward_limits(id, &active.size, true);
         self.charge(id, &active.size, true);
         let counts_slots = self.version() >= Version(2);
@@ -167,7 +168,7 @@ impl Ledger {
         if job.is_amendable() {
             self.amendable.insert(id);
         }
-        self.allocated.insert((job.spec.urgency, id));
+        self.allocated.insert((job.spec.urgency, id), job.user);
         self.allocations.insert_job(job);
         self.changes.extend([StateChange::Dequeued(id), StateChange::Job(id)]);
         self.dependency_triggers.push(id..=id);
@@ -178,7 +179,7 @@ impl Ledger {
             }
             self.record_wait(submitted);
         }
-        self.describe_nodes(id);
+        self.describe_nodes(id, nodelist);
         if is_launched {
             self.note_launch(attempt);
         }
@@ -186,17 +187,17 @@ impl Ledger {
         Ok(())
     }
 
-    /// Works out the figures about a new attempt's nodes that all of their orders contain.
-    pub(super) fn describe_nodes(&mut self, id: JobId) {
+    /// Works out the figures about a new attempt's nodes that all of their orders contain. `nodelist` names
+    /// those nodes.
+    pub(super) fn describe_nodes(&mut self, id: JobId, nodelist: String) {
         let (Some(job), Ok(graph)) = (self.active.get(&id), self.graph()) else { return };
-        let nodelist = self.nodelist(&job.nodes);
         let tasks = job.slots();
-        let cores: Repeats = job.allocations().map(|(_, allocation)| allocation.cores(graph)).collect();
-        let is_upgraded = self.version >= Version(2);
+        let cores = job.allocations().map(|(_, allocation)| allocation.cores(graph));
+        let cores = (self.version >= Version(2)).then(|| Repeats::from_iter(cores));
         let Some(active) = self.active_attempt_mut(job.attempt()) else { return };
         active.nodelist = nodelist;
         active.tasks = tasks.iter().sum();
-        if is_upgraded {
+        if let Some(cores) = cores {
             active.tasks_per_node = tasks.into_iter().collect();
             active.cores_per_node = cores;
         }
@@ -334,7 +335,6 @@ impl Ledger {
     /// Starts an attempt's tasks once every node has prepared, and ends the attempt once they have ended.
     fn follow_tasks(&mut self, node: VertexId, attempt: Attempt, progress: &Progress) {
         let announces_ended_nodes = self.version >= Version(2);
-        let name = self.name(node);
         let Some(job) = self.current_job_mut(attempt) else { return };
         // The job has the exit code of an MPI rank that broke it, and not that of the ranks that were then killed.
         if job.cause != Some(Cause::RankLeft) || job.exit_code.is_none() {
@@ -356,7 +356,7 @@ impl Ledger {
             && job.spec.restarts_in_place()
             && (has_ended || job.spec.recovery.restarts > 0)
         {
-            let reason = format!("{name}: a task exited with {code}");
+            let reason = format!("{}: a task exited with {code}", self.name(node));
             self.fail_tasks(attempt, Abort { exit_code: failure, ..Abort::new(Outcome::Failed, reason) });
         } else if has_ended {
             self.set_outcome(
@@ -381,13 +381,15 @@ impl Ledger {
             self.add_job_event(attempt.job, format!("{} drained: {error}", self.name(node)));
             self.drain_for_error(node, format!("job {}: {error}", attempt.job));
         }
-        if self.current_job_mut(attempt).is_some_and(|job| job.is_restarting()) {
+        let Some(job) = self.current_job_mut(attempt) else { return };
+        if job.is_restarting() {
             return self.keep_cleaned_node(attempt, node, progress);
         }
-        // Normally the attempt has an outcome by now, and this does nothing. An agent cleans up a job that is still
-        // running only if the agent disagrees with the ledger.
-        let reason = format!("{} left the job early", self.name(node));
-        self.set_outcome(attempt, Outcome::NodeLost, Some(reason));
+        // An agent cleans up a job that is still running only if the agent disagrees with the ledger.
+        if job.outcome.is_none() {
+            let reason = format!("{} left the job early", self.name(node));
+            self.set_outcome(attempt, Outcome::NodeLost, Some(reason));
+        }
         self.release_node(attempt, node);
     }
 
@@ -456,15 +458,15 @@ impl Ledger {
             job.reason = Some(format!("{}; {why}", job.reason.take().unwrap_or_default()));
         }
         let is_from_backup = self.incarnation.inherited.remove(&job.attempt());
-        self.record_attempt(&job, restarted, !runs_again);
         self.post(self.end_notice(&job, !runs_again));
         if runs_again {
+            self.record_attempt(&job, restarted, false);
             self.queue_next_attempt(job);
             if is_from_backup {
                 self.hold_after_restore(id);
             }
         } else {
-            self.move_to_finished(job);
+            self.move_to_finished(job, restarted);
         }
     }
 
@@ -490,10 +492,15 @@ impl Ledger {
         self.add_job_event(id, format!("requeued as attempt {}", attempt + 1));
     }
 
-    /// Stores a job as finished, and removes it from the indexes of active jobs. `job` has been taken out of
-    /// the active table.
-    fn move_to_finished(&mut self, mut job: Job) {
+    /// Stores a job as finished, records its last attempt, and removes it from the indexes of active jobs. `job`
+    /// has been taken out of the active table.
+    fn move_to_finished(&mut self, mut job: Job, restarted: Option<Timestamp>) {
         let id = job.id;
+        // For most jobs the accounting record is the finished job itself, which then needs no copy.
+        let is_own_record = restarted.is_none() && job.started.is_some() && job.dependencies.is_empty();
+        if !is_own_record {
+            self.record_attempt(&job, restarted, true);
+        }
         job.state = State::Finished;
         // A job never ends before it started, even if the clock has been set back since then.
         job.ended = job.started.max(Some(self.now));
@@ -517,7 +524,10 @@ impl Ledger {
         let element = job.element;
         let outcome = job.outcome;
         let exit_code = job.exit_code;
-        self.finished.insert(job);
+        let job = self.finished.insert(job);
+        if is_own_record {
+            self.add_record(AccountingRecord::Attempt { spec: job.spec.clone(), job, is_last: true });
+        }
         if let Some(element) = element {
             self.finished_elements.push(id);
             self.element_finished(element, outcome, exit_code);
@@ -561,10 +571,10 @@ pub(super) fn by_node(
 ) -> (BTreeMap<VertexId, NodeAllocation>, Vec<ResourceUnits>) {
     let mut allocations = BTreeMap::<VertexId, NodeAllocation>::new();
     let mut outside_nodes = Vec::new();
-    for &units in resources {
-        match graph.node_of(units.vertex) {
-            Some(node) => allocations.entry(node).or_default().resources.push(units),
-            None => outside_nodes.push(units),
+    for run in resources.chunk_by(|one, next| graph.node_of(one.vertex) == graph.node_of(next.vertex)) {
+        match graph.node_of(run[0].vertex) {
+            Some(node) => allocations.entry(node).or_default().resources.extend_from_slice(run),
+            None => outside_nodes.extend_from_slice(run),
         }
     }
     (allocations, outside_nodes)

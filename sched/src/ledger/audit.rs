@@ -132,6 +132,8 @@ impl Ledger {
             let needs_resources =
                 matches!(job.state, State::Running | State::Completing) && job.array.is_none();
             if needs_resources != job.active.is_some()
+                || needs_resources != self.allocated.contains_key(&(job.spec.urgency, job.id))
+                || job.pending_grant.is_some() != self.pending_grants.contains(&job.id)
                 || job.outcome.is_some() != (job.state >= State::Completing)
             {
                 found.push(format!(

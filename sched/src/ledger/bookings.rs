@@ -21,9 +21,12 @@ pub(super) enum Owner {
 }
 
 impl Ledger {
-    /// Every booking, taken from the records alone and not from the resource state.
+    /// Every booking, taken from the records alone and not from the resource state. Its cost does not grow with
+    /// the number of pending jobs.
     pub(super) fn bookings(&self) -> impl Iterator<Item = (Owner, &[ResourceUnits], Interval)> {
-        let jobs = self.active.values().flat_map(|job| {
+        let mut ids = Vec::from_iter(self.allocated.keys().map(|(_, id)| id).chain(&self.pending_grants));
+        ids.sort_unstable();
+        let jobs = ids.into_iter().filter_map(|id| self.active.get(id)).flat_map(|job| {
             let pending_grant = job.pending_grant.iter().map(|pending_grant| {
                 (Owner::PendingGrant(job.id), &*pending_grant.grant.resources, pending_grant.interval)
             });

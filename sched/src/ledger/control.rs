@@ -318,7 +318,7 @@ impl Ledger {
             let user = job.user;
             self.note_new_limit(user, &old, &spec);
             self.allocated.remove(&(old.urgency, id));
-            self.allocated.insert((spec.urgency, id));
+            self.allocated.insert((spec.urgency, id), user);
             self.move_end(attempt, started.after(spec.limit));
             self.notify_agents(attempt);
         }

@@ -157,7 +157,11 @@ impl Ledger {
     /// Gives the current command's events their positions, and moves them into the log. `by` is the user who
     /// sent the command.
     pub(super) fn publish_events(&mut self, by: Option<Uid>) {
-        for (subject, text) in std::mem::take(&mut self.event_log.fresh) {
+        if self.is_replay {
+            return self.event_log.fresh.clear();
+        }
+        let mut fresh = std::mem::take(&mut self.event_log.fresh);
+        for (subject, text) in fresh.drain(..) {
             let job = match subject {
                 Subject::Job(id) => self.job(id).ok(),
                 _ => None,
@@ -170,5 +174,6 @@ impl Ledger {
             let position = self.event_log.next_position(self.index);
             self.event_log.keep(ClusterEvent { position, at: self.now, subject, text, job, by });
         }
+        self.event_log.fresh = fresh;
     }
 }

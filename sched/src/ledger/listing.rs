@@ -80,7 +80,7 @@ impl Listing {
 impl Ledger {
     /// The running and completing jobs, the most urgent first.
     pub fn running_jobs(&self) -> impl Iterator<Item = &Job> {
-        self.allocated.iter().rev().filter_map(|(_, id)| self.active.get(id))
+        self.allocated.keys().rev().filter_map(|(_, id)| self.active.get(id))
     }
 
     /// How many jobs have yet to start. An array counts as the number of its elements that have yet to start.

@@ -241,7 +241,7 @@ pub struct Ledger {
 
     // The fields below are left out of snapshots. They are derived from the fields above, or are temporary.
     specs: Specs,
-    /// Whether this ledger only replays a trace, and so keeps no accounting records.
+    /// Whether this ledger only replays a trace, and so keeps no accounting records and no events.
     is_replay: bool,
     allocations: Allocations,
     /// The end time and the id of each finished job, oldest first.
@@ -252,8 +252,8 @@ pub struct Ledger {
     dependents: BTreeSet<(JobId, JobId)>,
     /// The begin time and the id of each job whose begin time has not come.
     begins: BTreeSet<(Timestamp, JobId)>,
-    /// The urgency and the id of each running or completing job that has resources.
-    allocated: BTreeSet<(u8, JobId)>,
+    /// The user of each running or completing job that has resources, by the job's urgency and id.
+    allocated: BTreeMap<(u8, JobId), Uid>,
     /// The jobs that are preempting other jobs, and wait for those victims to leave.
     pending_grants: BTreeSet<JobId>,
     /// For jobs in `pending_grants`, a resource that was still in use at the last check.

@@ -1,7 +1,7 @@
 //! Builds the [`Orders`] for a node's agent from the ledger's records.
 
 use super::records::NodeAllocation;
-use super::{Job, Ledger, SsdShare, SsdShareState};
+use super::{Job, Ledger, Node, SsdShare, SsdShareState};
 use crate::agent::{DesiredState, Launch, NodeResources, Order, Orders, RuntimeControls, Ssd, Teardown};
 use crate::graph::{Graph, ResourceType, ResourceUnits, Sharing, VertexId};
 use crate::job::Repeats;
@@ -55,6 +55,13 @@ impl Ledger {
             must_reboot: node.must_reboot(),
             witnesses: self.witnesses_for(node),
         })
+    }
+
+    /// Whether a node is up and its orders have nothing for its agent to do, apart from forgetting past attempts.
+    pub fn is_left_idle(&self, id: VertexId) -> bool {
+        let is_idle =
+            |node: &Node| node.attempts.is_empty() && node.teardowns.is_empty() && !node.must_reboot();
+        self.has_joined(id) && self.nodes.get(&id).is_some_and(is_idle)
     }
 
     /// The order for one attempt on `node`, without launch details. `None` if agents do not run the job.

@@ -131,19 +131,19 @@ impl Ledger {
         job.filter(|job| job.is_queued() && job.attempt() == attempt && job.array.is_none())
     }
 
-    /// The queue entry for `attempt`, or `None` if the attempt could not be granted now.
-    pub(crate) fn queued_job(&self, attempt: Attempt) -> Option<QueuedJob> {
-        if let Some(job) = self.active.get(&attempt.job).filter(|job| job.array.is_none()) {
-            return (job.is_queued() && job.attempt() == attempt).then(|| job.queued_job());
-        }
-        // An element without a record is like its array, and building a record for it would take far longer.
-        match self.array_of(attempt.job).filter(|array| array.has_unstarted_element(attempt.job)) {
-            Some(array) if array.state == State::Pending && attempt.number == 1 => {
-                Some(QueuedJob { attempt, ..array.queued_job() })
+    /// The queue entry of each of these attempts that could be granted now.
+    pub(crate) fn queued_jobs(&self, attempts: &[Attempt]) -> impl Iterator<Item = QueuedJob> {
+        let mut last_array = None;
+        attempts.iter().filter_map(move |&attempt| {
+            if let Some(job) = self.active.get(&attempt.job) {
+                let is_grantable = job.is_queued() && job.attempt() == attempt && job.array.is_none();
+                return is_grantable.then(|| job.queued_job());
             }
-            Some(_) => None,
-            None => self.grantable(attempt).map(|job| job.queued_job()),
-        }
+            // An element without a record is like its array, and building a record for it would take far longer.
+            let array = self.array_of_unstarted(attempt.job, &mut last_array)?;
+            (array.state == State::Pending && attempt.number == 1)
+                .then(|| QueuedJob { attempt, ..array.queued_job() })
+        })
     }
 }
 

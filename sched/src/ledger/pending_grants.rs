@@ -83,7 +83,7 @@ impl AllocatedJob {
 impl Ledger {
     /// Every job that has resources or a pending grant.
     pub(crate) fn allocated_jobs(&self) -> impl Iterator<Item = AllocatedJob> {
-        let ids = self.allocated.iter().map(|(_, id)| id).chain(&self.pending_grants);
+        let ids = self.allocated.keys().map(|(_, id)| id).chain(&self.pending_grants);
         ids.filter_map(|id| self.allocated_job(self.active.get(id)?))
     }
 
@@ -99,7 +99,7 @@ impl Ledger {
     ) -> Vec<AllocatedJob> {
         let of_urgency = |urgency| self.allocated.range((urgency, JobId(0))..=(urgency, JobId(u64::MAX)));
         let youngest_first = (0..=Spec::MAX_URGENCY).flat_map(|urgency| of_urgency(urgency).rev());
-        let jobs = youngest_first.filter_map(|(_, id)| self.active.get(id));
+        let jobs = youngest_first.filter_map(|((_, id), _)| self.active.get(id));
         let mut chosen = BTreeSet::new();
         for job in jobs.filter(|job| job.state == State::Running) {
             chosen.extend(job.allocated_nodes().filter(|&node| suits(node)));
@@ -139,7 +139,7 @@ impl Ledger {
 
     /// The lowest urgency among the jobs that have resources, or `None` if there are no such jobs.
     pub(crate) fn lowest_urgency(&self) -> Option<u8> {
-        self.allocated.first().map(|(urgency, _)| *urgency)
+        self.allocated.keys().next().map(|(urgency, _)| *urgency)
     }
 
     /// Stops the victims, and gives the preemptor a pending grant. No job is stopped unless the whole grant

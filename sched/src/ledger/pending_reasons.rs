@@ -28,7 +28,7 @@ impl Ledger {
     /// Whether a user's job of this size is within the limits or could get within
     /// them by preempting. If not, the allocator need not consider it.
     pub(crate) fn may_fit_limits(&self, job: (&Spec, Uid), size: &Amounts) -> bool {
-        self.graph().is_ok_and(|graph| self.running_totals.obstacle(graph, &self.queues, job, size).is_none())
+        self.running_totals.allows(&self.queues, job, size)
             || (self.queues.allow_preemption(&self.settings)
                 && self.running_totals.may_reclaim(&self.queues, job, size))
     }
@@ -43,8 +43,9 @@ impl Ledger {
         kind: ResourceType,
         amount: u64,
     ) -> Timestamp {
-        let counts = |job: &&Job| user.is_none_or(|user| user == job.user) && owner.binds(&job.spec);
-        let attempts = self.running_jobs().filter(counts).filter_map(|job| job.active.as_deref());
+        let of_user = self.allocated.iter().filter(|&(_, &whose)| user.is_none_or(|user| user == whose));
+        let jobs = of_user.filter_map(|((_, id), _)| self.active.get(id));
+        let attempts = jobs.filter(|job| owner.binds(&job.spec)).filter_map(|job| job.active.as_deref());
         let mut ends = Vec::from_iter(attempts.map(|active| (active.interval.end, active.size.get(kind))));
         ends.sort_unstable();
         let mut freed = 0;
@@ -84,7 +85,7 @@ impl Ledger {
     /// The running and completing jobs that count toward the limit which keeps `job` from starting, in order
     /// of id. The list is empty if no limit is reached.
     pub fn jobs_under_same_limit(&self, job: &Job) -> Vec<JobId> {
-        let others = self.allocated.iter().filter_map(|(_, id)| self.active.get(id));
+        let others = self.allocated.keys().filter_map(|(_, id)| self.active.get(id));
         let reached = self.running_totals.reached(&self.queues, (&job.spec, job.user), &job.spec.size);
         let shortfall = || self.running_totals.shortfall(&self.queues, &job.spec, &job.spec.size);
         let reached = match reached {

@@ -88,7 +88,7 @@ impl Ledger {
             self.nodes.entry(id).or_insert(Node { version: self.index, ..Node::default() });
         }
         // Lists of resources are sorted by shard, and the new graph may number its shards differently.
-        for &id in self.allocated.iter().map(|(_, id)| id).chain(&self.pending_grants) {
+        for &id in self.allocated.keys().map(|(_, id)| id).chain(&self.pending_grants) {
             let Some(job) = self.active.get_mut(&id) else { continue };
             if let Some(active) = &mut job.active {
                 graph.normalize(&mut active.outside_nodes);

@@ -352,7 +352,7 @@ impl Ledger {
                 node.attempts.insert(next)
             });
         }
-        self.describe_nodes(id);
+        self.describe_nodes(id, self.nodelist(&nodes));
         self.pass_on_ssd_shares(id, &nodes);
         self.update_size(id);
         self.update_granted(id);

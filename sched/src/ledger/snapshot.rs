@@ -360,7 +360,7 @@ impl Ledger {
             return;
         }
         if job.active.is_some() {
-            self.allocated.insert((job.spec.urgency, job.id));
+            self.allocated.insert((job.spec.urgency, job.id), job.user);
             if job.state == State::Completing {
                 self.stopping.insert(job.id);
             }

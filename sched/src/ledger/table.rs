@@ -1,16 +1,15 @@
 //! A table of job records by id.
 
-use std::collections::BTreeMap;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
 use super::Job;
-use crate::job::JobId;
+use crate::job::{JobId, JobMap};
 
 /// Job records by id. Each record is copied on write, so taking a snapshot copies only a pointer for each
 /// job.
 #[derive(Debug, Default)]
-pub(super) struct JobTable(BTreeMap<JobId, Arc<Job>>);
+pub(super) struct JobTable(JobMap<Arc<Job>>);
 
 impl JobTable {
     pub(super) fn len(&self) -> usize {
@@ -26,8 +25,11 @@ impl JobTable {
         self.0.get_mut(id).map(Arc::make_mut)
     }
 
-    pub(super) fn insert(&mut self, job: Job) {
-        self.0.insert(job.id, Arc::new(job));
+    /// Stores a record, and returns a pointer to it.
+    pub(super) fn insert(&mut self, job: Job) -> Arc<Job> {
+        let job = Arc::new(job);
+        self.0.insert(job.id, job.clone());
+        job
     }
 
     pub(super) fn remove(&mut self, id: &JobId) -> Option<Job> {
@@ -35,7 +37,7 @@ impl JobTable {
     }
 
     pub(super) fn range(&self, ids: impl RangeBounds<JobId>) -> impl Iterator<Item = &Job> {
-        self.0.range(ids).map(|(_, job)| &**job)
+        self.0.range(ids).map(Arc::as_ref)
     }
 
     /// The jobs whose id is above `id`, in order. With `None`, all jobs.

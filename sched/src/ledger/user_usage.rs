@@ -47,18 +47,23 @@ impl UserUsage {
         }
     }
 
-    /// Returns this usage brought forward to `now`. `half_life` is in milliseconds.
-    fn advanced(&self, graph: &Graph, half_life: f64, now: Timestamp) -> Self {
-        let mut usage = self.clone();
+    /// Brings this usage forward to `now`. `half_life` is in milliseconds.
+    fn advance(&mut self, graph: &Graph, half_life: f64, now: Timestamp) {
         let elapsed = now.0.saturating_sub(self.at.0);
         for (kind, amount) in self.allocated.iter() {
-            let used = usage.used.entry(kind).or_default();
+            let used = self.used.entry(kind).or_default();
             *used = used.saturating_add(u128::from(amount) * u128::from(elapsed));
         }
+        self.recent = self.recent_at(graph, half_life, now);
+        self.at = self.at.max(now);
+    }
+
+    /// The value of `recent` as of `now`.
+    fn recent_at(&self, graph: &Graph, half_life: f64, now: Timestamp) -> u64 {
+        let elapsed = now.0.saturating_sub(self.at.0);
         let current = WHOLE_MACHINE * dominant_share(graph, &self.allocated);
         let decay = halved(elapsed as f64 / half_life);
-        usage.recent = (current + (self.recent as f64 - current) * decay) as u64;
-        Self { at: self.at.max(now), ..usage }
+        (current + (self.recent as f64 - current) * decay) as u64
     }
 }
 
@@ -75,6 +80,9 @@ pub(super) fn dominant_share(graph: &Graph, amounts: &Amounts) -> f64 {
 /// Computes `2^-times` with a Taylor series. The standard library's `exp2` may give different results on
 /// different servers' platforms, whereas sums and products do not.
 pub(super) fn halved(times: f64) -> f64 {
+    if times == 0.0 {
+        return 1.0;
+    }
     let whole = times.min(63.0) as u32;
     let power = -times.fract() * LN_2;
     let mut series = 1.0;
@@ -87,7 +95,13 @@ pub(super) fn halved(times: f64) -> f64 {
 impl Ledger {
     /// Brings a usage record forward to `now`.
     fn brought_forward(&self, usage: Option<&UserUsage>, now: Timestamp) -> Option<UserUsage> {
-        Some(usage?.advanced(self.graph().ok()?, self.settings.half_life.as_millis() as f64, now))
+        let mut usage = usage?.clone();
+        usage.advance(self.graph().ok()?, self.half_life_millis(), now);
+        Some(usage)
+    }
+
+    fn half_life_millis(&self) -> f64 {
+        self.settings.half_life.as_millis() as f64
     }
 
     /// A user's usage in a queue as of `now`, or `None` if the user has never started a job there.
@@ -116,7 +130,9 @@ impl Ledger {
 
     /// A user's recent use in a queue, as a fraction of the machine.
     pub(crate) fn recent_use(&self, queue: &str, user: Uid, now: Timestamp) -> f64 {
-        self.usage_at(queue, user, now).map_or(0.0, |usage| usage.recent())
+        let usage = self.user_usage.get(queue).and_then(|users| users.get(&user));
+        let (Some(usage), Ok(graph)) = (usage, self.graph()) else { return 0.0 };
+        usage.recent_at(graph, self.half_life_millis(), now) as f64 / WHOLE_MACHINE
     }
 
     /// Moves each usage record back to the ledger's time, after a wrong clock has been set back. Otherwise no
@@ -144,10 +160,13 @@ impl Ledger {
     /// Brings forward and edits each usage record that a job counts for.
     fn edit_usage(&mut self, id: JobId, edit: impl Fn(&mut UserUsage)) {
         let Some(job) = self.active.get(&id) else { return };
-        let fresh = || UserUsage { at: self.now, ..UserUsage::default() };
-        let mut usage = self.usage_at(&job.spec.queue, job.user, self.now).unwrap_or_else(fresh);
-        edit(&mut usage);
-        self.user_usage.entry(job.spec.queue.clone()).or_default().insert(job.user, usage);
+        let Some(resource_state) = &self.resource_state else { return };
+        let half_life = self.half_life_millis();
+        let users = self.user_usage.entry(job.spec.queue.clone()).or_default();
+        let usage = users
+            .entry(job.user)
+            .and_modify(|usage| usage.advance(resource_state.graph(), half_life, self.now));
+        edit(usage.or_insert_with(|| UserUsage { at: self.now, ..UserUsage::default() }));
 
         // A name that was only recorded gets no usage, since users could fill the ledger with those.
         let Some(account) = job.spec.account.as_deref().filter(|_| job.spec.billing.is_some()) else {

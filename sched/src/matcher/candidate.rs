@@ -34,7 +34,7 @@ pub(crate) struct Candidate {
     pub(crate) amount: u64,
     /// Whether less than `amount` can be taken, as from a pool. If so, the first pick records the amount.
     pub(crate) divisible: bool,
-    pub(crate) picks: SmallVec<[Pick; 2]>,
+    pub(crate) picks: SmallVec<[Pick; 3]>,
 }
 
 impl Candidate {

@@ -169,7 +169,7 @@ impl Racks for &ResourceState {
             let to_end = u64::MAX >> (64 * word + 64).saturating_sub(shards.end);
             let mut bits = from_start & to_end;
             for (kind, _) in needs {
-                bits &= self.shards_with_free[kind.index()][word as usize];
+                bits &= self.shards_with_free(word as usize, *kind);
             }
             if bits == 0 {
                 return None;

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::shard::{add_counts, subtract_counts};
 use super::{Change, FreeCounts, MatchPolicy, Placement, Shape, Shard};
 use crate::graph::{Graph, ResourceType, ResourceUnits, ShardId, Sharing, VertexId};
@@ -28,16 +30,17 @@ pub struct ResourceState {
     free: FreeCounts,
     /// How many bookings of a vertex start in the future.
     reservations: usize,
-    /// For each resource type, a bitmap of the shards that have some of that type free now. It lets a search
-    /// skip full racks 64 at a time.
-    pub(crate) shards_with_free: Vec<Vec<u64>>,
+    /// For each 64 shards, and in that for each resource type, a bitmap of the shards that have some of that type
+    /// free now. It lets a search skip full racks 64 at a time.
+    shards_with_free: SmallVec<[u64; 8]>,
 }
 
 impl ResourceState {
     pub fn new(graph: Arc<Graph>) -> Self {
         let ids = std::iter::once(ShardId::TRUNK).chain(graph.shards());
         let shards: Vec<_> = ids.map(|id| Arc::new(Shard::new(&graph, id))).collect();
-        let shards_with_free = vec![vec![0; shards.len().div_ceil(64)]; graph.resource_types().len()];
+        let shards_with_free =
+            SmallVec::from_elem(0, shards.len().div_ceil(64) * graph.resource_types().len());
         let mut free = FreeCounts::from_elem(0, graph.resource_types().len());
         for shard in &shards {
             add_counts(&mut free, shard.summary());
@@ -68,9 +71,15 @@ impl ResourceState {
         edit(shard);
         add_counts(&mut self.free, shard.summary());
         self.gains[id.index()] += u64::from(gains);
-        for (bitmap, &free) in self.shards_with_free.iter_mut().zip(shard.summary()) {
-            bitmap[word] = bitmap[word] & !(1 << bit) | u64::from(free > 0) << bit;
+        for (bitmap, &free) in self.shards_with_free[word * self.free.len()..].iter_mut().zip(shard.summary())
+        {
+            *bitmap = *bitmap & !(1 << bit) | u64::from(free > 0) << bit;
         }
+    }
+
+    /// A bitmap of the shards from `64 * word` on that have some of a resource type free now.
+    pub(super) fn shards_with_free(&self, word: usize, kind: ResourceType) -> u64 {
+        self.shards_with_free[word * self.free.len() + kind.index()]
     }
 
     pub fn graph(&self) -> &Arc<Graph> {

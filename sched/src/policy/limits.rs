@@ -2,7 +2,7 @@
 //! guarantees that bind it.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use super::{Cost, Limit, LimitOwner, Limits, Queues, Scope, Unit};
@@ -12,12 +12,15 @@ use crate::job::{QueuedJob, Spec, Uid};
 /// The use that counts against limits and budgets. A job counts for each of [`LimitOwner::all_of`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RunningTotals {
-    /// By [`Scope`], then by name, and then by user. The user `None` has the totals of all users.
-    running: [BTreeMap<String, BTreeMap<Option<Uid>, Totals>>; 3],
+    /// By [`Scope`], then by name, and then by user. The user `None` has the totals of all users. Each pass takes
+    /// a copy, and most change nothing, so it is copied on write.
+    running: Arc<[BTreeMap<String, TotalsByUser>; 3]>,
     /// What the finished attempts of each account with a budget have cost in its current period. This alone is
     /// stored, and not derived from the jobs.
     spent: Arc<BTreeMap<String, Cost>>,
 }
+
+type TotalsByUser = BTreeMap<Option<Uid>, Totals>;
 
 /// A number of jobs, and the sum of their resources.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -51,7 +54,8 @@ impl RunningTotals {
     /// Adds amounts that count as this many jobs. A volume counts as none.
     pub(crate) fn add_as(&mut self, jobs: u64, (spec, user): (&Spec, Uid), size: &Amounts) {
         for owner in LimitOwner::all_of(spec) {
-            let by_user = self.running[owner.scope as usize].entry(owner.name.to_owned()).or_default();
+            let by_name = &mut Arc::make_mut(&mut self.running)[owner.scope as usize];
+            let by_user = by_name.entry(owner.name.to_owned()).or_default();
             for whose in [None, Some(user)] {
                 let totals = by_user.entry(whose).or_default();
                 totals.jobs += jobs;
@@ -63,7 +67,7 @@ impl RunningTotals {
 
     pub(crate) fn remove_as(&mut self, jobs: u64, (spec, user): (&Spec, Uid), size: &Amounts) {
         for owner in LimitOwner::all_of(spec) {
-            let by_name = &mut self.running[owner.scope as usize];
+            let by_name = &mut Arc::make_mut(&mut self.running)[owner.scope as usize];
             let Some(by_user) = by_name.get_mut(owner.name) else { continue };
             for whose in [None, Some(user)] {
                 let Some(totals) = by_user.get_mut(&whose) else { continue };
@@ -81,9 +85,10 @@ impl RunningTotals {
     }
 
     /// The totals of one user under an owner, or of all users if `user` is `None`.
-    pub fn totals(&self, owner: LimitOwner<'_>, user: Option<Uid>) -> Totals {
+    pub fn totals(&self, owner: LimitOwner<'_>, user: Option<Uid>) -> &Totals {
+        static NONE: LazyLock<Totals> = LazyLock::new(Totals::default);
         let by_user = self.running[owner.scope as usize].get(owner.name);
-        by_user.and_then(|by_user| by_user.get(&user)).cloned().unwrap_or_default()
+        by_user.and_then(|by_user| by_user.get(&user)).unwrap_or_else(|| &NONE)
     }
 
     /// These totals as they would be if no job were running.
@@ -119,14 +124,14 @@ impl RunningTotals {
         size: &Amounts,
     ) -> impl Iterator<Item = (LimitOwner<'a>, Option<Uid>, &'a Limit)> {
         limits(queues, job)
-            .filter(|&(owner, whose, limit)| limit.is_exceeded_by(&self.totals(owner, whose), size))
+            .filter(|&(owner, whose, limit)| limit.is_exceeded_by(self.totals(owner, whose), size))
     }
 
     /// Whether, once `later` has started, some limit that binds both jobs would have no room for `first`.
     pub(crate) fn is_short_for_both(&self, queues: &Queues, first: &QueuedJob, later: &QueuedJob) -> bool {
         limits(queues, (&first.spec, first.user)).any(|(owner, whose, limit)| {
             let binds_later = whose.is_none_or(|user| user == later.user) && owner.binds(&later.spec);
-            let mut totals = self.totals(owner, whose);
+            let mut totals = self.totals(owner, whose).clone();
             totals.jobs += 1;
             totals.amounts.add(&later.spec.size);
             binds_later && limit.is_exceeded_by(&totals, &first.spec.size)
@@ -152,7 +157,7 @@ impl RunningTotals {
         let accounts = queues.accounts.over(spec.account.as_deref()?);
         for (account, config) in accounts.filter(|(_, config)| !config.budget.is_empty()) {
             let costs = Cost::of(spec, size, spec.limit.unwrap_or(Duration::MAX));
-            let committed = self.totals(Scope::Account.named(account), None).committed;
+            let committed = &self.totals(Scope::Account.named(account), None).committed;
             for (unit, budget) in config.budget.iter() {
                 let spent = self.spent.get(account).map_or(0, |spent| spent.get(unit));
                 let committed = committed.get(unit);
@@ -165,6 +170,30 @@ impl RunningTotals {
         None
     }
 
+    /// Whether every rule lets a job of this size start now. A pass asks this about each of its jobs, so it looks
+    /// each queue up only once, and leaves it to [`Self::obstacle`] to say which rule comes first.
+    pub(crate) fn allows(&self, queues: &Queues, (spec, user): (&Spec, Uid), size: &Amounts) -> bool {
+        let has_room = |owner, limits: &Limits| {
+            let is_reached = |whose| {
+                let limit = limits.on_running(whose);
+                limit.is_set() && limit.is_exceeded_by(self.totals(owner, whose), size)
+            };
+            limits.max_per_job.exceeded_by(&Amounts::default(), size).is_none()
+                && !is_reached(None)
+                && !is_reached(Some(user))
+        };
+        for (name, config) in queues.over(&spec.queue) {
+            if config.stopped || !has_room(Scope::Queue.named(name), &config.limits) {
+                return false;
+            }
+        }
+        if spec.account.is_none() && spec.qos.is_none() {
+            return true;
+        }
+        let mut others = queues.limits_over(spec).filter(|(owner, _)| owner.scope != Scope::Queue);
+        others.all(|(owner, limits)| has_room(owner, limits)) && self.shortfall(queues, spec, size).is_none()
+    }
+
     /// A message for the user that names the rule which keeps a job of this size from starting now, or `None`
     /// if no rule does.
     pub(crate) fn obstacle(
@@ -174,6 +203,9 @@ impl RunningTotals {
         job @ (spec, _): (&Spec, Uid),
         size: &Amounts,
     ) -> Option<String> {
+        if self.allows(queues, job, size) {
+            return None;
+        }
         if let Some((name, _)) = queues.over(&spec.queue).find(|(_, config)| config.stopped) {
             return Some(format!("queue `{name}` is stopped"));
         }
@@ -224,8 +256,8 @@ impl RunningTotals {
         size: &Amounts,
     ) -> Option<String> {
         limits(queues, volume).find_map(|(owner, whose, limit)| {
-            let used = self.totals(owner, whose).amounts;
-            let (kind, max) = limit.amounts.exceeded_by(&used, size)?;
+            let used = &self.totals(owner, whose).amounts;
+            let (kind, max) = limit.amounts.exceeded_by(used, size)?;
             let per = if whose.is_some() { " per user" } else { "" };
             let used = graph.quantity(kind, used.get(kind));
             Some(format!(
@@ -276,6 +308,10 @@ impl RunningTotals {
 }
 
 impl Limit {
+    fn is_set(&self) -> bool {
+        self.jobs.is_some() || !self.amounts.is_empty()
+    }
+
     /// Whether as many jobs are running as this limit allows.
     pub(crate) fn is_at_max_jobs(&self, running: &Totals) -> bool {
         self.jobs.is_some_and(|max| running.jobs >= max)
@@ -332,5 +368,5 @@ fn limits<'a>(
     let both = move |(owner, limits): (LimitOwner<'a>, &'a Limits)| {
         [None, Some(user)].map(|whose| (owner, whose, limits.on_running(whose)))
     };
-    queues.limits_over(spec).flat_map(both).filter(|(.., limit)| **limit != Limit::default())
+    queues.limits_over(spec).flat_map(both).filter(|(.., limit)| limit.is_set())
 }

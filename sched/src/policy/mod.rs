@@ -18,9 +18,9 @@
 //! 2. If the limit refuses a job for what the job itself asks, check it in `Queues::accept`, in
 //!    `acceptance.rs`. If it refuses a job because of other jobs, check it in `Ledger::check_room`, in
 //!    `ledger/accounts.rs`.
-//! 3. If it makes a job wait, check it in `RunningTotals::obstacle`, in `limits.rs`, and count anything new
-//!    in [`Totals`]. The queue manager, the allocator and the ledger's check of each grant all call
-//!    `obstacle`, for batch jobs and for pods. If small jobs could starve a large job under the limit, also
+//! 3. If it makes a job wait, check it in `RunningTotals::allows`, in `limits.rs`, word it in `obstacle`, and
+//!    count anything new in [`Totals`]. The queue manager, the allocator and the ledger's check of each grant all
+//!    call those, for batch jobs and for pods. If small jobs could starve a large job under the limit, also
 //!    extend `RunningTotals::is_short_for_both`, and `check_limits` in `queue/walk.rs`.
 //! 4. Add the flag and its output to `node/src/cli/admin/rules.rs`. Add the field to the views in
 //!    `net/src/api/view/`, marked with `ShownSince`, and fill it in `queue_views.rs` and `account_views.rs`,

@@ -49,7 +49,11 @@ pub struct PassJobs {
 pub(crate) type BackfillRank = (Reverse<u8>, bool, u64);
 
 impl PassJobs {
+    pub fn len(&self) -> usize {
+        self.jobs.len() + self.held_back.len()
+    }
+
     pub fn is_empty(&self) -> bool {
-        self.jobs.is_empty() && self.held_back.is_empty()
+        self.len() == 0
     }
 }

@@ -4,13 +4,14 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::pod_order::PodOrder;
 use super::walk::Walk;
 use super::{PassJobs, PendingReason, PendingReasons, queued_id_of};
 use crate::graph::ResourceType;
-use crate::job::{JobId, PlacementRules, QueuedJob, Spec, Uid};
+use crate::job::{JobId, JobMap, PlacementRules, QueuedJob, Spec, Uid};
 use crate::ledger::{Job, Ledger, StateChange};
 use crate::matcher::Change;
 use crate::policy::QueuePolicy;
@@ -67,7 +68,7 @@ impl QueuedJob {
 #[derive(Debug, Default)]
 pub struct Queue {
     /// Every pending batch job. An array's unstarted elements have one entry together.
-    pub(super) jobs: BTreeMap<JobId, QueuedJob>,
+    pub(super) jobs: JobMap<QueuedJob>,
     /// The jobs of `jobs` that are not in `blocked`, by lane.
     pub(super) lanes: BTreeMap<Lane, BTreeSet<SortKey>>,
     /// The jobs that could not start even if every running job ended. Passes skip them until resources or
@@ -78,7 +79,7 @@ pub struct Queue {
     /// Whether the last pass blocked any job, and so made room within `queue.depth` for later jobs.
     has_newly_blocked: bool,
     /// Why each job of the last pass did not start.
-    reasons: BTreeMap<JobId, PendingReason>,
+    reasons: FxHashMap<JobId, PendingReason>,
     /// The last job within `queue.depth` in the last pass. `None` if that pass had no jobs beyond the depth.
     last_in_depth: Option<JobId>,
     /// Whether the lanes are divided as the policy `adaptive` needs.
@@ -239,12 +240,17 @@ impl Queue {
     pub fn note(&mut self, ledger: &Ledger, pending_reasons: PendingReasons) -> bool {
         self.reasons.clear();
         self.pods.note_first(&pending_reasons);
+        let mut last_array = None;
         for (job, reason) in pending_reasons.reasons {
             if self.pods.contains(job) {
                 self.pods.note(job, reason);
                 continue;
             }
-            let id = if self.jobs.contains_key(&job) { job } else { queued_id_of(ledger, job) };
+            let mut id = job;
+            if !self.jobs.contains_key(&job) {
+                let Some(array) = ledger.array_of_unstarted(job, &mut last_array) else { continue };
+                id = array.id;
+            }
             // An array takes the reason of its first unstarted element.
             if !self.jobs.contains_key(&id) || self.reasons.contains_key(&id) {
                 continue;

@@ -6,10 +6,12 @@
 
 use std::cell::OnceCell;
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap, btree_set};
+
+use rustc_hash::FxHashMap;
 
 use super::fair::Contender;
-use super::order::SortKey;
+use super::order::{Lane, SortKey};
 use super::{PassJobs, PendingReason, Queue, adaptive, fair};
 use crate::graph::ResourceType;
 use crate::job::{Attempt, JobId, QueuedJob, Uid};
@@ -60,6 +62,26 @@ struct LimitWaiter<'a> {
 /// its submission time plus its delays in milliseconds, and its id.
 type Rank = (Reverse<u8>, bool, u64, JobId);
 
+/// A lane that the walk takes jobs from.
+struct OpenLane<'a> {
+    lane: &'a Lane,
+    /// The lane's first job that the walk has not passed.
+    next: &'a QueuedJob,
+    /// The keys of the jobs after `next`.
+    rest: btree_set::Iter<'a, SortKey>,
+    /// How many jobs the walk has taken from the lane.
+    taken: usize,
+    /// The fair-share delay of the lane's jobs, in milliseconds.
+    fair_share_delay: u64,
+}
+
+impl<'a> OpenLane<'a> {
+    fn contender(&self) -> Contender<'a> {
+        let lane = self.lane;
+        Contender { queue: &lane.queue, account: lane.account.as_deref(), user: lane.user }
+    }
+}
+
 /// The state of a walk in progress.
 struct Walker<'a> {
     queue: &'a Queue,
@@ -70,13 +92,13 @@ struct Walker<'a> {
     /// The ledger's running totals, plus the jobs that this walk has taken within a guarantee. So a guarantee
     /// lets only as many jobs go first as fit within it.
     running_totals: RunningTotals,
-    /// The fair-share delay of each contender, in milliseconds.
-    delays: BTreeMap<Contender<'a>, u64>,
+    /// Whether any queue has a guarantee.
+    has_guarantees: bool,
     /// Under `adaptive`, the longest delay for a long run time, in milliseconds.
     max_adaptive_delay: Option<u64>,
     limit_waiters: Vec<LimitWaiter<'a>>,
     /// How many more elements of each array may start.
-    slots: BTreeMap<JobId, usize>,
+    slots: FxHashMap<JobId, usize>,
     walk: Walk,
 }
 
@@ -91,9 +113,9 @@ impl Walk {
             now,
             stop,
             running_totals: ledger.running_totals().clone(),
-            delays: BTreeMap::new(),
+            has_guarantees: ledger.queues().configs.values().any(|config| !config.guaranteed.is_empty()),
             limit_waiters: Vec::new(),
-            slots: BTreeMap::new(),
+            slots: FxHashMap::default(),
             walk: Self::default(),
         };
         walker.merge();
@@ -106,17 +128,15 @@ impl<'a> Walker<'a> {
         self.stop.filter(|stop| stop.attempt.job == id).or_else(|| self.queue.jobs.get(&id))
     }
 
-    fn fair_share_delay(&self, queued: &QueuedJob) -> u64 {
-        self.delays.get(&Contender::of(&queued.spec, queued.user)).copied().unwrap_or(0)
-    }
-
-    fn rank(&self, queued: &QueuedJob) -> Rank {
+    /// The rank of a lane's next job.
+    fn rank(&self, lane: &OpenLane<'_>) -> Rank {
+        let queued = lane.next;
         let spec = &queued.spec;
         let adaptive_delay =
             self.max_adaptive_delay.map_or(0, |max| adaptive::delay(self.ledger, queued).min(max));
-        let delay = self.fair_share_delay(queued).saturating_add(adaptive_delay);
-        let is_guaranteed =
-            self.running_totals.is_within_guarantee(self.ledger.queues(), &spec.queue, &spec.size);
+        let delay = lane.fair_share_delay.saturating_add(adaptive_delay);
+        let is_guaranteed = self.has_guarantees
+            && self.running_totals.is_within_guarantee(self.ledger.queues(), &spec.queue, &spec.size);
         (Reverse(spec.urgency), !is_guaranteed, queued.submitted.0.saturating_add(delay), queued.attempt.job)
     }
 
@@ -125,45 +145,49 @@ impl<'a> Walker<'a> {
         self.walk.pass_jobs.jobs.len() + self.walk.pass_jobs.held_back.len()
     }
 
+    /// The lanes whose first job is not stopped by a limit, and the number of contenders that they belong to.
+    fn open_lanes(&self) -> (Vec<OpenLane<'a>>, usize) {
+        let mut lanes = Vec::with_capacity(self.queue.lanes.len());
+        for (lane, keys) in &self.queue.lanes {
+            let mut rest = keys.iter();
+            let Some(next) = rest.next().and_then(|key| self.job_at(key)) else { continue };
+            if !matches!(self.check_limits(next), LimitCheck::Stopped) {
+                lanes.push(OpenLane { lane, next, rest, taken: 0, fair_share_delay: 0 });
+            }
+        }
+        // The lanes of one contender are side by side.
+        let is_same_contender = |one: &OpenLane<'a>, next: &OpenLane<'a>| one.contender() == next.contender();
+        let contenders =
+            BTreeSet::from_iter(lanes.chunk_by(is_same_contender).map(|lanes| lanes[0].contender()));
+        let delays = fair::delays(self.ledger, &contenders, self.now);
+        if !delays.is_empty() {
+            for lanes in lanes.chunk_by_mut(is_same_contender) {
+                let delay = delays[&lanes[0].contender()];
+                lanes.iter_mut().for_each(|lane| lane.fair_share_delay = delay);
+            }
+        }
+        (lanes, contenders.len())
+    }
+
     /// Takes the first `queue.depth` jobs in order. Beyond those, about as many again are divided among the
     /// lanes and users, so that jobs which wait for one resource do not hide jobs which need another.
     fn merge(&mut self) {
         let depth = self.ledger.settings().depth;
-        let is_open = |keys: &BTreeSet<SortKey>| {
-            let first = keys.first().and_then(|key| self.job_at(key));
-            first.is_some_and(|queued| !matches!(self.check_limits(queued), LimitCheck::Stopped))
-        };
-        let open = self.queue.lanes.iter().filter(|(_, keys)| is_open(keys));
-        // Each open lane, with its remaining jobs and the number of jobs taken from it.
-        let mut lanes = Vec::from_iter(open.map(|(lane, keys)| (lane, keys.iter().peekable(), 0)));
-        let contenders = lanes
-            .iter()
-            .map(|(lane, ..)| Contender {
-                queue: &lane.queue,
-                account: lane.account.as_deref(),
-                user: lane.user,
-            })
-            .collect();
-        self.delays = fair::delays(self.ledger, &contenders, self.now);
+        let (mut lanes, contenders) = self.open_lanes();
         let per_lane = (depth / lanes.len().max(1)).max(1);
-        let per_user = depth.div_ceil(contenders.len().max(1));
-        let mut past_depth = BTreeMap::<(&str, Uid), usize>::new();
+        let per_user = depth.div_ceil(contenders.max(1));
+        let mut past_depth = BTreeMap::<(Uid, &str), usize>::new();
 
         // The next job of each lane, as its rank and the lane's position in `lanes`.
-        let mut heads = BinaryHeap::new();
-        for (number, (_, keys, _)) in lanes.iter_mut().enumerate() {
-            let first = keys.peek().and_then(|key| self.job_at(key));
-            if let Some(queued) = first {
-                heads.push(Reverse((self.rank(queued), number)));
-            }
-        }
+        let ranks = lanes.iter().map(|lane| self.rank(lane));
+        let mut heads = BinaryHeap::from_iter(ranks.zip(0..).map(Reverse));
         while let Some(Reverse((rank, number))) = heads.pop() {
-            let (lane, keys, taken) = &mut lanes[number];
-            let Some(queued) = keys.peek().and_then(|key| self.job_at(key)) else { continue };
+            let open: &mut OpenLane<'a> = &mut lanes[number];
+            let queued = open.next;
             // Jobs taken since this job was ranked may have used up its queue's guarantee. If so, rank it
             // again.
-            if self.rank(queued) != rank {
-                heads.push(Reverse((self.rank(queued), number)));
+            if self.has_guarantees && self.rank(open) != rank {
+                heads.push(Reverse((self.rank(open), number)));
                 continue;
             }
             let before = self.looked_at();
@@ -175,50 +199,53 @@ impl<'a> Walker<'a> {
                 }
                 let last = self.walk.pass_jobs.jobs.last().map(|last| last.job);
                 self.walk.last_in_depth = self.walk.last_in_depth.or(last);
-                let used = past_depth.entry((&lane.queue, lane.user)).or_default();
-                room = per_lane.saturating_sub(*taken).min(per_user.saturating_sub(*used));
-                extra = Some(used);
+                room = per_lane.saturating_sub(open.taken);
+                if room > 0 {
+                    let used = past_depth.entry((open.lane.user, &open.lane.queue)).or_default();
+                    room = room.min(per_user.saturating_sub(*used));
+                    extra = Some(used);
+                }
             }
             if room == 0 {
                 continue;
             }
             let first_new = self.walk.pass_jobs.jobs.len();
             let lane_goes_on = self.take(queued, room);
-            self.rank_for_backfill(queued, rank, first_new);
+            self.rank_for_backfill(open, rank, first_new);
             if self.stop.is_some_and(|stop| queued_id_of(self.ledger, stop.attempt.job) == queued.attempt.job)
             {
                 return;
             }
             let count = self.looked_at() - before;
-            *taken += count;
+            open.taken += count;
             if let Some(used) = extra {
                 *used += count;
             }
             let (_, is_beyond_guarantee, ..) = rank;
             if !is_beyond_guarantee {
                 for _ in 0..count {
-                    self.running_totals.add((&queued.spec, lane.user), &queued.spec.size);
+                    self.running_totals.add((&queued.spec, queued.user), &queued.spec.size);
                 }
             }
-            keys.next();
-            if lane_goes_on && let Some(next) = keys.peek().and_then(|key| self.job_at(key)) {
-                heads.push(Reverse((self.rank(next), number)));
+            if lane_goes_on && let Some(next) = open.rest.next().and_then(|key| self.job_at(key)) {
+                open.next = next;
+                heads.push(Reverse((self.rank(open), number)));
             }
         }
     }
 
-    /// Under `adaptive`, gives a backfill rank to the pass's jobs from position `first` on, which are
-    /// `queued` or its elements.
+    /// Under `adaptive`, gives a backfill rank to the pass's jobs from position `first` on, which are the
+    /// lane's next job or its elements.
     fn rank_for_backfill(
         &mut self,
-        queued: &QueuedJob,
+        lane: &OpenLane<'_>,
         (urgency, is_beyond_guarantee, ..): Rank,
         first: usize,
     ) {
         if self.max_adaptive_delay.is_none() {
             return;
         }
-        let delay = self.fair_share_delay(queued).saturating_add(adaptive::delay(self.ledger, queued));
+        let delay = lane.fair_share_delay.saturating_add(adaptive::delay(self.ledger, lane.next));
         let PassJobs { jobs, backfill_ranks, .. } = &mut self.walk.pass_jobs;
         backfill_ranks
             .extend(jobs[first..].iter().map(|attempt| (attempt.job, (urgency, is_beyond_guarantee, delay))));
@@ -290,7 +317,7 @@ impl<'a> Walker<'a> {
         let running = ledger.running_totals();
         for (owner, user, limit) in running.all_reached(queues, job, size) {
             let totals = running.totals(owner, user);
-            if limit.is_at_max_jobs(&totals) {
+            if limit.is_at_max_jobs(totals) {
                 return LimitCheck::Stopped;
             }
             let Some((kind, max)) = limit.amounts.exceeded_by(&totals.amounts, size) else { continue };

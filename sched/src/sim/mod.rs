@@ -22,7 +22,7 @@ use crate::allocator::Admission;
 use crate::formats::graph::Uniform;
 use crate::formats::swf::TraceJob;
 use crate::graph::{Graph, Inventory, VertexId};
-use crate::job::{Conditions, JobId, Recovery, Spec};
+use crate::job::{Conditions, JobId, JobKind, Recovery, Spec};
 use crate::ledger::{Command, Entry, Ledger, Reply};
 use crate::matcher::ResourceState;
 use crate::plugin::Plugins;
@@ -198,8 +198,11 @@ fn spec(
     };
     flags.spares = faults.map_or(0, |faults| faults.spares);
     let spec = Spec {
+        name: "job".into(),
+        cwd: "/".into(),
         request: Arc::new(flags.request(admission.graph())?),
         tasks: vec![flags.task(vec!["job".into()])],
+        kind: JobKind::Script { interpreter: Vec::new() },
         urgency: Spec::URGENCY,
         recovery: Recovery { on_node_loss: faults.map(|faults| faults.on_node_loss), ..Recovery::default() },
         flags: faults.map(|_| Arc::new(flags)),
@@ -287,10 +290,9 @@ impl Cluster {
             let job = self.ledger.job(id).map_err(|why| why.to_string())?;
             let attempt = job.attempt();
             let nodes = job.nodes.clone();
-            for stage in [Stage::Ended, Stage::Cleaned] {
-                let progress = Progress { stage, exit_code: Some(0), ..Progress::default() };
-                self.report(&nodes, Report { attempts: vec![(attempt, progress)], ..Report::default() })?;
-            }
+            // The first node's report ends the job's script, and with it the job.
+            let progress = Progress { stage: Stage::Cleaned, exit_code: Some(0), ..Progress::default() };
+            self.report(&nodes, Report { attempts: vec![(attempt, progress)], ..Report::default() })?;
             self.commit(Command::Expire { requests_before: self.now, jobs_before: self.now, keep_jobs: 0 })?;
         }
         Ok(())

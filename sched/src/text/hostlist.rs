@@ -3,6 +3,8 @@
 use std::fmt::Write;
 use std::ops::RangeInclusive;
 
+use smallvec::SmallVec;
+
 use super::idset;
 
 /// The most names that one hostlist may expand to.
@@ -145,7 +147,7 @@ fn padded_width(digits: &str) -> usize {
 /// Writes names as a hostlist, keeping their order. Neighbours with the same prefix share one pair of
 /// brackets.
 pub fn compress<S: AsRef<str>>(names: &[S]) -> String {
-    let mut patterns: Vec<Bracketed<'_>> = Vec::new();
+    let mut patterns = SmallVec::<[Bracketed<'_>; 1]>::new();
     for name in names.iter().map(AsRef::as_ref) {
         let prefix = name.trim_end_matches(|c: char| c.is_ascii_digit());
         let digits = &name[prefix.len()..];
@@ -153,12 +155,19 @@ pub fn compress<S: AsRef<str>>(names: &[S]) -> String {
         match (patterns.last_mut(), id) {
             (Some(pattern), Some(id)) if pattern.can_include(prefix, digits, id) => pattern.push(id),
             _ => {
-                let ranges = id.map_or(Vec::new(), |id| vec![(id, id)]);
+                let ranges = id.map(|id| (id, id)).into_iter().collect();
                 patterns.push(Bracketed { name, prefix, width: padded_width(digits), ranges });
             }
         }
     }
-    patterns.iter().map(Bracketed::render).collect::<Vec<_>>().join(",")
+    let mut text = String::new();
+    for (index, pattern) in patterns.iter().enumerate() {
+        if index > 0 {
+            text.push(',');
+        }
+        pattern.write(&mut text);
+    }
+    text
 }
 
 /// Neighbouring names that [`compress`] writes as one pattern, such as `node[0-3,7]`.
@@ -167,15 +176,14 @@ struct Bracketed<'a> {
     prefix: &'a str,
     width: usize,
     /// The first and last id of each range. Empty if the name does not end in a number.
-    ranges: Vec<(u64, u64)>,
+    ranges: SmallVec<[(u64, u64); 4]>,
 }
 
 impl Bracketed<'_> {
     /// Whether a name with this prefix and these digits can be written as part of this pattern.
     fn can_include(&self, prefix: &str, digits: &str, id: u64) -> bool {
-        !self.ranges.is_empty()
-            && self.prefix == prefix
-            && format!("{id:0width$}", width = self.width) == digits
+        let significant_digits = id.max(1).ilog10() as usize + 1;
+        !self.ranges.is_empty() && self.prefix == prefix && digits.len() == significant_digits.max(self.width)
     }
 
     fn push(&mut self, id: u64) {
@@ -185,19 +193,27 @@ impl Bracketed<'_> {
         }
     }
 
-    fn render(&self) -> String {
+    fn write(&self, text: &mut String) {
         if self.ranges.len() <= 1 && self.ranges.iter().all(|(first, last)| first == last) {
-            return self.name.to_owned();
+            return text.push_str(self.name);
         }
-        let mut text = self.prefix.to_owned();
-        let width = self.width;
-        for (index, (first, last)) in self.ranges.iter().enumerate() {
-            let _ = write!(text, "{}{first:0width$}", if index == 0 { '[' } else { ',' });
+        text.push_str(self.prefix);
+        for (index, &(first, last)) in self.ranges.iter().enumerate() {
+            text.push(if index == 0 { '[' } else { ',' });
+            self.write_id(first, text);
             if first != last {
-                let _ = write!(text, "-{last:0width$}");
+                text.push('-');
+                self.write_id(last, text);
             }
         }
-        text + "]"
+        text.push(']');
+    }
+
+    fn write_id(&self, id: u64, text: &mut String) {
+        let mut buffer = itoa::Buffer::new();
+        let digits = buffer.format(id);
+        text.extend(std::iter::repeat_n('0', self.width.saturating_sub(digits.len())));
+        text.push_str(digits);
     }
 }
 

@@ -23,12 +23,18 @@ impl AgentLink {
     pub(super) async fn keep_standby(&self) -> Infallible {
         let mut moved = self.current.subscribe();
         let mut failures = 0;
+        let mut has_stood_by = false;
         loop {
             let interval = *lock(&self.heartbeat_interval);
             if interval <= SHORT_INTERVAL || self.server_count() < 2 {
                 sleep(RECHECK).await;
                 continue;
             }
+            // A server has probably died, and the others first have orders to deliver.
+            if has_stood_by {
+                sleep(interval).await;
+            }
+            has_stood_by = true;
             // Each agent waits for another part of the interval, so that the handshakes do not come all at
             // once.
             sleep(interval.mul_f64(f64::from(self.hash >> 16) / 65_536.0)).await;
@@ -39,6 +45,8 @@ impl AgentLink {
                 _ = moved.changed() => {}
                 has_died = self.poll_standby(&standby) => {
                     if has_died {
+                        // An open connection would send its last packets again and again.
+                        self.current_server().disconnect();
                         self.last_wake.send_replace(Wake { index: u64::MAX, address: standby.address().to_owned() });
                     } else {
                         failures += 1;

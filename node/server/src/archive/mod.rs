@@ -111,7 +111,11 @@ impl Archive {
 
     /// Durably stores some records, which are all that there are up to the number `through`. Those that the
     /// database has already are skipped.
-    pub fn store(&mut self, records: impl IntoIterator<Item = (u64, Record)>, through: u64) -> Result<()> {
+    pub fn store(
+        &mut self,
+        records: impl IntoIterator<Item = Result<(u64, Record)>>,
+        through: u64,
+    ) -> Result<()> {
         let stored = self.through()?;
         if through <= stored {
             return Ok(());
@@ -119,13 +123,18 @@ impl Archive {
         let transaction = self.0.transaction()?;
         let mut daily_use = DailyUse::default();
         let mut bounds = Bounds::default();
-        for (number, record) in
-            records.into_iter().filter(|(number, _)| (stored + 1..=through).contains(number))
-        {
-            let detail = serde_json::to_string(&record)?;
+        let mut buffer = Vec::new();
+        for numbered in records {
+            let (number, record) = numbered?;
+            if !(stored + 1..=through).contains(&number) {
+                continue;
+            }
+            buffer.clear();
+            serde_json::to_writer(&mut buffer, &record)?;
+            let detail = str::from_utf8(&buffer)?;
             match &record {
                 Record::Attempt(attempt) => {
-                    insert_attempt(&transaction, number, attempt, &detail)?;
+                    insert_attempt(&transaction, number, attempt, detail)?;
                     daily_use.add(&attempt.job);
                     bounds.add(&attempt.job);
                 }
@@ -150,7 +159,7 @@ impl Archive {
     /// Stores a page from another server or from a backup.
     pub fn store_page(&mut self, page: &RecordPage) -> Result<()> {
         let parse = |(number, json): &(u64, String)| Ok((*number, serde_json::from_str(json)?));
-        self.store(page.records.iter().map(parse).collect::<Result<Vec<_>>>()?, page.through)
+        self.store(page.records.iter().map(parse), page.through)
     }
 
     /// The next records after this number.

@@ -32,8 +32,8 @@ fn records(ids: std::ops::RangeInclusive<u64>) -> impl Iterator<Item = (u64, Rec
 /// An archive of 300 jobs, of which some were stored twice.
 fn archive() -> Archive {
     let mut archive = Archive::in_memory().unwrap();
-    archive.store(records(1..=200), 200).unwrap();
-    archive.store(records(150..=300), 300).unwrap();
+    archive.store(records(1..=200).map(Ok), 200).unwrap();
+    archive.store(records(150..=300).map(Ok), 300).unwrap();
     archive
 }
 

@@ -57,7 +57,7 @@ impl Server {
         } else {
             (job, permit)
         };
-        let (spec, conditions) = self.prepare(user, job).await?;
+        let (spec, conditions) = self.prepare(user, &job).await?;
         let forecast_turn = self.throttle.enter_forecast(caller).await;
         let draft = self.read(|ledger| ledger.draft(user, &spec, &conditions)).await?;
         let forecast = self.forecast(draft).await?;

@@ -22,8 +22,6 @@ use crate::archive::{Archive, Attempt, Record};
 const PERIOD: Duration = Duration::from_millis(500);
 const EXPIRY_PERIOD: Duration = Duration::from_secs(60);
 const PEER_TIMEOUT: Duration = Duration::from_secs(5);
-/// The most records that are converted under one hold of the ledger's lock.
-const MAX_CONVERTED: usize = 200;
 /// The most records that are stored with one sync.
 const MAX_STORED: usize = 5000;
 
@@ -37,8 +35,12 @@ impl Server {
     pub async fn archive_records(self: Arc<Self>) {
         let mut next_expiry = Instant::now();
         let mut has_failed = false;
+        // The latest record as of the last round. Every server that is up has had a round of its own since then, so
+        // none has to fetch the records up to this one.
+        let mut last_before = 0;
         loop {
             sleep(PERIOD).await;
+            let last = self.replica.read(|ledger| ledger.unarchived().last());
             let result = self.update_archive().await;
             if let Err(error) = &result
                 && !has_failed
@@ -47,8 +49,9 @@ impl Server {
             }
             has_failed = result.is_err();
             if self.replica.status().leads {
-                let _ = self.drop_archived_records().await;
+                let _ = self.drop_archived_records(last_before).await;
             }
+            last_before = last;
             if !self.records.keep_for.is_zero() && Instant::now() >= next_expiry {
                 let mut archive = self.archive.lock().await;
                 let has_more = blocking(|| archive.expire(berth_net::now().before(self.records.keep_for)));
@@ -79,24 +82,16 @@ impl Server {
     fn store_waiting(&self, archive: &mut Archive, last: u64) -> Result<(), RpcError> {
         let mut through = archive.through().map_err(archive_failed)?;
         while through < last {
-            let mut records = Vec::new();
-            while through < last && records.len() < MAX_STORED {
-                let next = |ledger: &Ledger| {
-                    let waiting =
-                        ledger.unarchived().after(through).take(MAX_CONVERTED.min((last - through) as usize));
-                    waiting.map(|(number, record)| Ok((number, convert(ledger, record)?))).collect::<Result<
-                        Vec<_>,
-                        Refusal,
-                    >>(
-                    )
-                };
-                let next = self.replica.read(next)?;
-                through = next
-                    .last()
-                    .ok_or_else(|| RpcError::unavailable("the server is still fetching accounting records"))?
-                    .0;
-                records.extend(next);
-            }
+            let waiting = self.replica.read(|ledger| {
+                let waiting =
+                    ledger.unarchived().after(through).take(MAX_STORED.min((last - through) as usize));
+                Vec::from_iter(waiting.map(|(number, record)| (number, record.clone())))
+            });
+            let is_fetching = || RpcError::unavailable("the server is still fetching accounting records");
+            (through, _) = *waiting.last().ok_or_else(is_fetching)?;
+            let records = waiting
+                .iter()
+                .map(|(number, record)| Ok((*number, self.replica.read(|ledger| convert(ledger, record))?)));
             blocking(|| archive.store(records, through)).map_err(archive_failed)?;
         }
         Ok(())
@@ -137,11 +132,10 @@ impl Server {
         Ok(RecordPage { records: Vec::new(), through: archived })
     }
 
-    /// Drops from the ledger the records that a majority of the servers has archived.
-    async fn drop_archived_records(&self) -> Result<(), RpcError> {
-        let (archived, last) =
-            self.replica.read(|ledger| (ledger.unarchived().archived(), ledger.unarchived().last()));
-        if archived == last {
+    /// Drops from the ledger the records up to the number `last` that a majority of the servers has archived.
+    async fn drop_archived_records(&self, last: u64) -> Result<(), RpcError> {
+        let archived = self.replica.read(|ledger| ledger.unarchived().archived());
+        if archived >= last {
             return Ok(());
         }
         let of_peers =
@@ -149,7 +143,7 @@ impl Server {
         let mut progress = Vec::from_iter(of_peers);
         progress.push(self.archive.lock().await.through().unwrap_or(0));
         progress.sort_unstable();
-        let of_majority = progress[(progress.len() - 1) / 2];
+        let of_majority = progress[(progress.len() - 1) / 2].min(last);
         if of_majority > archived {
             self.replica.propose(None, Command::Archived(of_majority)).await?;
         }

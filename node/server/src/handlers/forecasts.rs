@@ -20,7 +20,7 @@ impl Server {
         check_has_processes(&job)?;
         let job = self.filter_submission(caller, user, job).await?;
         let _permit = self.enter_throttle(caller)?;
-        let (spec, conditions) = self.prepare(user, job).await?;
+        let (spec, conditions) = self.prepare(user, &job).await?;
         let _forecast_turn = self.throttle.enter_forecast(caller).await;
         let draft = self.read(|ledger| ledger.draft(user, &spec, &conditions)).await?;
         self.forecast(draft).await

@@ -35,8 +35,9 @@ use berth_net::api::resources::ListVolumes;
 impl Server {
     /// Answers one call, from anyone.
     ///
-    /// Raft's calls are answered on the calling thread, which is one of the network's. Any other call may
-    /// wait for the ledger's lock, so it moves to the runtime for calls.
+    /// Raft's calls are answered on the calling thread, which is one of the network's. So are those for the
+    /// actors, or a pass would wait behind every agent's report. Any other call may wait for the ledger's lock,
+    /// so it moves to the runtime for calls.
     pub async fn answer(self: Arc<Self>, incoming: Incoming) -> EncodedReply {
         // A removed member is refused, except that a removed server may still ask whether it is a member.
         if !Replica::is_membership_check(&incoming)
@@ -51,6 +52,9 @@ impl Server {
         }
         if Replica::is_from_raft(&incoming) {
             return Box::pin(self.replica.answer(incoming)).await;
+        }
+        if Actors::is_for_actor(&incoming) && matches!(incoming.identity().role, Role::Server(_)) {
+            return Box::pin(self.actors.answer_for_actor(incoming)).await;
         }
         let calls = self.calls_runtime.clone();
         let answer = async move {

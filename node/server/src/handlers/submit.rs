@@ -52,8 +52,8 @@ impl Server {
     ) -> Result<Reply, RpcError> {
         self.check_submission(caller, user, &job).await?;
         check_has_processes(&job)?;
-        if self.recall(key, &job)?.is_none() {
-            job = self.filter_submission(caller, user, job).await?;
+        if self.submit_hook.exists() && self.recall(key, &job)?.is_none() {
+            job = Box::pin(self.filter_submission(caller, user, job)).await?;
         }
         let _permit = self.enter_throttle(caller)?;
         let environment_bytes = PAYLOAD.size(&environment)?;
@@ -69,7 +69,7 @@ impl Server {
         }
         environment.script = std::mem::take(&mut job.script);
         check_size("the script", environment.script.len(), MAX_JOB_BYTES)?;
-        let (spec, conditions) = self.prepare(user, job).await?;
+        let (spec, conditions) = self.prepare(user, &job).await?;
         if self.replica.version() >= Version(2) {
             environment.inherited = inherited;
         }
@@ -172,27 +172,27 @@ impl Server {
     pub(super) async fn prepare(
         &self,
         user: Uid,
-        job: Submission,
+        job: &Submission,
     ) -> Result<(Arc<Spec>, Conditions), RpcError> {
         check_size("the job's name", job.name.len(), MAX_TEXT)?;
         for (what, name) in [("the account", &job.account), ("the QOS", &job.qos), ("the queue", &job.queue)]
         {
             check_size(what, name.as_ref().map_or(0, String::len), MAX_TEXT)?;
         }
-        let (version, bytes) = PAYLOAD.measure(&job)?;
+        let (version, bytes) = PAYLOAD.measure(job)?;
         check_size("the job's description", bytes, MAX_JOB_BYTES)?;
         // Proposing would check the version too, but a dry run proposes nothing, and must be refused as the
         // job would be.
         self.replica.require(version).await?;
-        if queue_names(&job).len() > 1 {
+        if queue_names(job).len() > 1 {
             self.replica.require(Version(2)).await?;
         }
-        if let Ok(prepared) = self.build_in_first_queue(user, &job) {
+        if let Ok(prepared) = self.build_in_first_queue(user, job) {
             return Ok(prepared);
         }
         self.replica.catch_up().await?;
         self.refresh_groups(user).await?;
-        Ok(self.build_in_first_queue(user, &job)?)
+        Ok(self.build_in_first_queue(user, job)?)
     }
 
     /// Builds a job's spec in the first of its queues that accepts it. The spec lists all the queues that do,

@@ -221,7 +221,7 @@ impl Server {
         script: &[u8],
     ) -> Result<Update, RpcError> {
         // The hook sees the job with its defaults filled in. If it would be refused, the hook may yet mend it.
-        let spec = match self.prepare(user, job.clone()).await {
+        let spec = match self.prepare(user, &job).await {
             Ok((spec, _)) => Spec::clone(&spec),
             Err(error) if !error.is_final() => return Err(error),
             Err(_) => {

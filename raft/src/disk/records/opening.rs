@@ -12,7 +12,7 @@ use super::to_io_error;
 use crate::disk::damage;
 
 /// The size of sled's page cache.
-const CACHE_BYTES: u64 = 64 << 20;
+const CACHE_BYTES: u64 = 8 << 20;
 
 /// An open sled database that does not panic when it is dropped.
 pub(super) type Db = Guarded<sled::Db>;

@@ -76,7 +76,7 @@ fn can_spare(
     preemptors_queue: &str,
 ) -> bool {
     let keeps_guarantee = |name: &str, guaranteed: &Amounts| {
-        let used = totals.totals(Scope::Queue.named(name), None).amounts;
+        let used = &totals.totals(Scope::Queue.named(name), None).amounts;
         let mut at_stake = guaranteed.iter().filter(|(kind, _)| job.size.get(*kind) > 0).peekable();
         at_stake.peek().is_none()
             || at_stake.any(|(kind, amount)| used.get(kind).saturating_sub(job.size.get(kind)) >= amount)

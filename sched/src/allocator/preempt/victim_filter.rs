@@ -62,7 +62,7 @@ impl<'a> VictimFilter<'a> {
         let victim = &self.state.allocated_jobs[position];
         subtract(totals, victim);
         self.guarantees(victim).all(|(name, guaranteed)| {
-            let left = totals.totals(Scope::Queue.named(name), None).amounts;
+            let left = &totals.totals(Scope::Queue.named(name), None).amounts;
             guaranteed.iter().any(|(kind, amount)| victim.size.get(kind) > 0 && left.get(kind) >= amount)
         })
     }

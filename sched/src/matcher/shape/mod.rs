@@ -5,10 +5,11 @@
 
 mod build;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use self::build::Builder;
@@ -308,14 +309,14 @@ pub struct Shapes {
     known: HashMap<Arc<Request>, Arc<Shape>>,
     /// The same by a request's address, which is far cheaper to look up. Each entry keeps its request alive,
     /// so that no other request can get that address.
-    by_address: BTreeMap<usize, (Arc<Request>, Arc<Shape>)>,
+    by_address: FxHashMap<usize, (Arc<Request>, Arc<Shape>)>,
 }
 
 impl Shapes {
     const CAPACITY: usize = 4096;
 
     pub fn new(graph: Arc<Graph>) -> Self {
-        Self { graph, known: HashMap::new(), by_address: BTreeMap::new() }
+        Self { graph, known: HashMap::new(), by_address: FxHashMap::default() }
     }
 
     /// The shape of a request, compiled with [`Shape::runnable`] unless it is in the cache.
@@ -324,8 +325,9 @@ impl Shapes {
         if let Some((_, shape)) = self.by_address.get(&address) {
             return Ok(shape.clone());
         }
-        // A request that nothing else points to was made for this call, and will not come again.
-        let may_come_again = Arc::strong_count(request) > 1;
+        // A request that nothing else points to was made for this call, and will not come again. The ledger's own
+        // requests have a weak pointer.
+        let may_come_again = Arc::strong_count(request) > 1 || Arc::weak_count(request) > 0;
         let shape = self.get_by_content(request)?;
         if self.by_address.len() == Self::CAPACITY {
             self.by_address.clear();

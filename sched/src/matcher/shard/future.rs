@@ -1,4 +1,4 @@
-//! Counts of what a shard has free in the future, beside reservations, or outside some hosts. Each count may
+//! Counts of what a shard has free in the future, beside reservations, or in or outside some hosts. Each count may
 //! be too high but is never too low, so it can rule a job out without a search.
 
 use super::{FreeCounts, Shard, subtract_counts};
@@ -26,6 +26,16 @@ impl Shard {
             }
         }
         unreserved.min(free)
+    }
+
+    /// Whether some branch of a type has these amounts free now beneath it. Amounts of that type itself are ignored.
+    pub(crate) fn has_branch_with(&self, kind: ResourceType, needs: &[(ResourceType, u64)]) -> bool {
+        self.graph.region(self.id).vertices.iter().filter(|&&id| self.graph[id].kind == kind).any(|&id| {
+            let has_enough = |&(needed, amount): &(ResourceType, u64)| {
+                needed == kind || self.free_beneath(id)[needed.index()] >= amount
+            };
+            self.graph[id].sharing != Sharing::Branch || needs.iter().all(has_enough)
+        })
     }
 
     /// The resources that are not allocated, but that reservations take during a period.

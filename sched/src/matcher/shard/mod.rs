@@ -389,12 +389,12 @@ impl Shard {
 
 impl Change {
     /// The shards that the change affects.
-    pub fn shards(&self, graph: &Graph) -> Vec<ShardId> {
+    pub fn shards(&self, graph: &Graph) -> SmallVec<[ShardId; 4]> {
         match self {
             Self::Booked(resources, _) | Self::Released(resources, _) => {
                 graph.by_shard(resources).map(|(shard, _)| shard).collect()
             }
-            Self::Marked { what, .. } => vec![graph.shard_of(what.vertex)],
+            Self::Marked { what, .. } => smallvec::smallvec![graph.shard_of(what.vertex)],
         }
     }
 }

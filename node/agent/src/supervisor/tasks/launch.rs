@@ -197,12 +197,15 @@ impl Tasks {
         streams: [OwnedFd; 3],
     ) -> io::Result<Spawn> {
         let LaunchSpec { tracker, owner, launch, .. } = &*self.launch_spec;
-        self.restore_cgroup()?;
+        let cgroup_files = tracker.cgroup.open_join_files().or_else(|_| {
+            self.restore_cgroup()?;
+            tracker.cgroup.open_join_files()
+        })?;
         Ok(Spawn {
             words: words.to_vec(),
             variables: self.task_environment(environment, local, rank),
             streams,
-            cgroup_files: tracker.cgroup.open_join_files()?,
+            cgroup_files,
             user: owner.ids(),
             umask: environment.umask,
             limits: rlimits::to_set(&environment.inherited),

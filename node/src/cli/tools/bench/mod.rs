@@ -22,13 +22,18 @@ use berth_sched::policy::QueuePolicy;
 use berth_sched::text::units::parse_duration;
 use clap::{Args, ValueEnum, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
+use rustix::process::{getpriority_process, setpriority_process};
 use serde::Serialize;
 
 use self::figures::Figures;
 use self::measures::Benchmark;
+use crate::cli::common::client::config_path;
 use crate::cli::common::{Format, print};
 use crate::cli::setup::start::Machine;
 use crate::daemon::{StopSignals, block_on};
+
+/// How much nicer than the servers the process of the simulated agents is.
+const SIMULATOR_NICENESS: i32 = 5;
 
 /// Measure rates, latencies, failover time and memory, on a fresh local cluster or on your own
 #[derive(Args)]
@@ -206,9 +211,18 @@ impl Bench {
         if let Some(option) = self.given.unused(&self.measures) {
             bail!("none of these measures uses {option}");
         }
+        // `BERTH_CONFIG` may be set for other commands, so only the option itself is a mistake.
+        ensure!(
+            self.live
+                || config.is_none()
+                || config.map(Path::as_os_str) == std::env::var_os("BERTH_CONFIG").as_deref(),
+            "without --live, the benchmark starts a cluster of its own; use --set in place of --config"
+        );
         let mut site = None;
         if self.live {
-            let path = config.context("--live needs a cluster; name one with --config or BERTH_CONFIG")?;
+            let path = config_path(config)
+                .ok()
+                .context("--live needs a cluster; name one with --config or BERTH_CONFIG")?;
             site = Some(Config::load(path)?);
         }
         let all = block_on(async { StopSignals::listen()?.unless_stopped(self.measure_all(site)).await? })?;
@@ -232,6 +246,10 @@ impl Bench {
                     bar.set_message("starting a cluster");
                     let cluster = self.start()?;
                     cluster.ready().await?;
+                    // Real agents have hosts of their own, so simulated ones must not keep the servers waiting.
+                    if let Some(pid) = cluster.simulator().and_then(|simulator| cluster.pid(&simulator)) {
+                        setpriority_process(Some(pid), getpriority_process(None)? + SIMULATOR_NICENESS)?;
+                    }
                     self.measure(measure, policy, cluster.client()?, Some(&cluster), &bar).await?
                 }
             };
