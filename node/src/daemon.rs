@@ -63,6 +63,8 @@ impl Daemon {
     /// Runs a server until it fails or a signal stops it.
     pub(crate) fn run_server(&self) -> Result<()> {
         allow_many_files();
+        // With huge pages, memory that is partly free cannot be given back, which costs a server about 80 MiB.
+        let _ = rustix::thread::disable_transparent_huge_pages(true);
         let runtimes = berth_server::Runtimes::new()?;
         let result = runtimes.block_on(async {
             let mut signals = StopSignals::listen()?;

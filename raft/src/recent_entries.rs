@@ -6,8 +6,9 @@ use std::ops::Range;
 
 use crate::LogEntry;
 
-/// The most entries that are kept, and the most bytes that their records may have.
-const MAX_ENTRIES: usize = 32;
+/// The most entries that are kept, and the most bytes that their records may have. The leader has one entry under
+/// way at a time, and a decoded entry can take thirty times the memory of its record.
+const MAX_ENTRIES: usize = 4;
 const MAX_BYTES: usize = 2 << 20;
 
 /// Consecutive entries from the end of the log, oldest first, each with the size of its record.

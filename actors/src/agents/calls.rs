@@ -20,14 +20,14 @@ use crate::{Actors, Context};
 /// The shortest and the longest time that a server holds an agent's `Watch` call open when it has no new
 /// orders.
 pub(crate) const MIN_POLL_TIMEOUT: Duration = Duration::from_millis(200);
-const MAX_POLL_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_POLL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// An agent sends at least this many heartbeats in each grace period, including a job's own.
 const HEARTBEATS_PER_GRACE: u32 = 6;
 
-/// Orders that only say that a node's last attempt is over wait for the heartbeat interval divided by this. On a
-/// full machine the node's next job comes within that time, and one reply then serves for both.
-const IDLE_ORDERS_DIVISOR: u32 = 10;
+/// Orders that only say that a node's last attempt is over wait this long, or a tenth of the heartbeat interval if
+/// that is less. On a full machine the node's next job comes meanwhile, and one reply then serves for both.
+const IDLE_ORDERS_DELAY: Duration = Duration::from_secs(1);
 
 impl Actors {
     /// Answers a call from an agent, or from another server's actors or Raft, or one that operates the group.
@@ -114,7 +114,7 @@ impl Actors {
             self.0.waiters.wait(Topic::Node(id), poll_timeout, || self.0.replica.read(changed)).await;
         if changed && watch.current && !watch.known.is_empty() {
             let has_work = || !self.0.replica.read(|ledger| ledger.is_left_idle(id));
-            self.0.waiters.wait(Topic::Node(id), poll_timeout / IDLE_ORDERS_DIVISOR, has_work).await;
+            self.0.waiters.wait(Topic::Node(id), IDLE_ORDERS_DELAY.min(poll_timeout / 10), has_work).await;
         }
         let read_orders = |ledger: &Ledger| {
             check_admitted(ledger, id, watch.process).map(|()| ledger.orders(id, &watch.known))

@@ -120,7 +120,7 @@ pub struct StandBy {
 
 impl StandBy {
     /// How long the standby waits before it replies `false`.
-    pub const POLL_TIMEOUT: Duration = Duration::from_secs(30);
+    pub const POLL_TIMEOUT: Duration = Duration::from_secs(45);
 }
 
 call!(StandBy, "stand-by" -> bool, by role if call => role.speaks_for(&call.node));

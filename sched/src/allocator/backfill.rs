@@ -12,8 +12,7 @@ use super::head::{HeadReservation, Leftovers, place_later};
 use super::pass_state::{PassJob, PassState};
 use super::placer::{Placer, Unplaced};
 use crate::graph::ResourceUnits;
-use crate::job::JobId;
-use crate::matcher::{Placement, PlannedReleases};
+use crate::matcher::{MatchPolicy, Placement, PlannedReleases};
 use crate::policy::QueuePolicy;
 use crate::queue::PendingReason;
 use crate::time::Timestamp;
@@ -41,8 +40,17 @@ pub(super) struct Backfill {
 #[derive(Debug, Default)]
 pub(super) struct BackfillCache {
     pub(super) releases: PlannedReleases,
-    /// The last head whose start was computed, with that start.
-    last_start: Option<(JobId, Timestamp)>,
+    last_search: Option<HeadSearch>,
+}
+
+/// One search for a head's earliest start, with all that its result depends on.
+#[derive(Debug)]
+struct HeadSearch {
+    head: PassJob,
+    policy: MatchPolicy,
+    /// The value of [`PlannedReleases::recounts`], or `None` if the search had to keep off some nodes.
+    recounts: Option<u64>,
+    reservation: HeadReservation,
 }
 
 /// A request that could not start, with the advance reservations that were in its way.
@@ -56,10 +64,24 @@ struct Failure {
 
 impl BackfillCache {
     pub(super) fn reserve(&mut self, state: &PassState, head: &PassJob) -> HeadReservation {
-        let last_start = self.last_start.filter(|(job, _)| *job == head.id());
-        let expected = last_start.map_or(state.now, |(_, start)| start);
-        let reservation = HeadReservation::new(state, &mut self.releases, head, expected);
-        self.last_start = Some((head.id(), reservation.start));
+        self.releases.update(&state.resource_state);
+        let policy = state.settings.matching;
+        let is_unhindered = state.advance_reservations.all.is_empty() && head.rejected_nodes.is_empty();
+        let recounts = is_unhindered.then_some(self.releases.recounts);
+        let last = self.last_search.as_ref().filter(|last| last.head.id() == head.id());
+        // A pass that only a submission has caused would repeat the last pass's search.
+        if let Some(last) = last
+            && is_unhindered
+            && (last.recounts, last.policy, last.head.limit()) == (recounts, policy, head.limit())
+            && Arc::ptr_eq(&last.head.shape, &head.shape)
+            && last.reservation.start > state.soon()
+        {
+            return last.reservation.clone();
+        }
+        let expected = last.map_or(state.now, |last| last.reservation.start);
+        let reservation = HeadReservation::new(state, &self.releases, head, expected);
+        self.last_search =
+            Some(HeadSearch { head: head.clone(), policy, recounts, reservation: reservation.clone() });
         reservation
     }
 }

@@ -7,7 +7,7 @@ use crate::time::{StartTime, Timestamp};
 
 /// The earliest time at which the head can start. The policy protects this time, and not particular
 /// resources.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct HeadReservation {
     /// [`Timestamp::SOME_DAY`] if the start is unknown, as it is behind a job without a time limit.
     pub(super) start: Timestamp,
@@ -49,14 +49,13 @@ pub(super) fn place_later(
 
 impl HeadReservation {
     /// Finds the head's earliest start among the times at which a job or an advance reservation ends. The
-    /// search is quickest if that is close to `expected`.
+    /// search is quickest if that is close to `expected`. `releases` must be up to date.
     pub(super) fn new(
         state: &PassState,
-        releases: &mut PlannedReleases,
+        releases: &PlannedReleases,
         head: &PassJob,
         expected: Timestamp,
     ) -> Self {
-        releases.update(&state.resource_state);
         let enough_from = releases.enough_from(&state.resource_state, &head.shape);
         let place = |start| {
             let resources = place_later(state, releases, head, start, &[])?.resources;

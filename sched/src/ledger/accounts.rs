@@ -139,8 +139,8 @@ impl Ledger {
 
     /// How many unfinished jobs and array elements a user has under an owner.
     fn unfinished_count(&self, user: Uid, owner: LimitOwner<'_>) -> u64 {
-        let ids = self.by_name.range((user, 0, JobId(0))..=(user, u64::MAX, JobId(u64::MAX)));
-        let jobs = ids.filter_map(|(.., id)| self.active.get(id)).filter(|job| owner.binds(&job.spec));
+        let ids = self.by_name.range((user, 0)..=(user, u64::MAX)).flat_map(|(_, ids)| ids);
+        let jobs = ids.filter_map(|id| self.active.get(id)).filter(|job| owner.binds(&job.spec));
         jobs.map(|job| job.array.as_ref().map_or(1, |array| array.unstarted_count() + array.active)).sum()
     }
 

@@ -1,5 +1,6 @@
 //! Dependencies between jobs: whether they are met, and what happens when they are or can never be.
 
+use std::collections::btree_map::Entry;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
@@ -24,29 +25,33 @@ pub(super) struct DependencyRules {
 }
 
 /// The key of a job in the index of names. The index is never stored, so the hash may differ between builds.
-fn name_key(job: &Job, id: JobId) -> (Uid, u64, JobId) {
+fn name_key(job: &Job) -> (Uid, u64) {
     let mut hasher = DefaultHasher::new();
     job.spec.name.hash(&mut hasher);
-    (job.user, hasher.finish(), id)
+    (job.user, hasher.finish())
 }
 
 impl Ledger {
     pub(super) fn index_name(&mut self, job: &Job) {
         if job.element.is_none() {
-            self.by_name.insert(name_key(job, job.id));
+            self.by_name.entry(name_key(job)).or_default().insert(job.id);
         }
     }
 
     pub(super) fn unindex_name(&mut self, job: &Job) {
-        self.by_name.remove(&name_key(job, job.id));
+        let Entry::Occupied(mut ids) = self.by_name.entry(name_key(job)) else { return };
+        ids.get_mut().remove(&job.id);
+        if ids.get().is_empty() {
+            ids.remove();
+        }
     }
 
     /// The latest active job before `job`, or before its array, that has the same user and name.
     fn earlier_namesake(&self, job: &Job) -> Option<JobId> {
         let before = job.array_id().unwrap_or(job.id);
-        let candidates = self.by_name.range(name_key(job, JobId(0))..name_key(job, before));
+        let candidates = self.by_name.get(&name_key(job))?.range(..before);
         let has_name = |id: &JobId| self.active.get(id).is_some_and(|other| other.spec.name == job.spec.name);
-        candidates.rev().map(|(.., id)| *id).find(has_name)
+        candidates.rev().copied().find(has_name)
     }
 
     /// Gives a job that is not in the active table the dependencies that are not met yet.

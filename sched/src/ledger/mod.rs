@@ -276,7 +276,7 @@ pub struct Ledger {
     /// The active jobs that named several queues.
     with_queues: BTreeSet<JobId>,
     /// The active jobs, apart from array elements, by user and by a hash of their name, for `singleton`.
-    by_name: BTreeSet<(Uid, u64, JobId)>,
+    by_name: BTreeMap<(Uid, u64), BTreeSet<JobId>>,
     /// The use that counts toward limits and budgets. Snapshots store only what has been spent.
     running_totals: RunningTotals,
     /// The nodes that have more foreign use than their jobs leave room for.

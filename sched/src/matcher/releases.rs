@@ -19,6 +19,8 @@ pub(crate) struct PlannedReleases {
     shards: Vec<ShardReleases>,
     /// What comes free at each time in all the shards together.
     by_time: BTreeMap<Timestamp, FreeCounts>,
+    /// How many times a shard has been counted. While this stays the same, so do the bookings.
+    pub(crate) recounts: u64,
 }
 
 /// The planned releases of one shard.
@@ -59,6 +61,7 @@ impl PlannedReleases {
             if known.counted.as_ptr() == Arc::as_ptr(shard) {
                 continue;
             }
+            self.recounts += 1;
             let old = std::mem::replace(known, ShardReleases::of(shard));
             for (time, released) in &known.releases {
                 let sum =

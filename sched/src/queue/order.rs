@@ -1,6 +1,5 @@
 //! The queue manager's state: the pending jobs, grouped into lanes, and why each job waits.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -36,8 +35,12 @@ pub(super) struct Lane {
     placement_rules: PlacementRules,
 }
 
-/// The order within a lane: higher urgency first, then earlier submission, then lower id.
-pub(super) type SortKey = (Reverse<u8>, Timestamp, JobId);
+/// The order within a lane: higher urgency first, then earlier submission, then lower id. The first two share a
+/// number, because every pending job has a key.
+pub(super) type SortKey = (u64, JobId);
+
+/// How many bits of a [`SortKey`] the time of submission has. They last for two million years.
+const TIME_BITS: u32 = 56;
 
 impl QueuedJob {
     /// The lane of the queue that the job waits in, with the same user's jobs that need about the same.
@@ -60,7 +63,9 @@ impl QueuedJob {
 
     /// The job's position within its lane: the most urgent first, then by submission time, then by id.
     pub(super) fn sort_key(&self) -> SortKey {
-        (Reverse(self.spec.urgency), self.submitted, self.attempt.job)
+        let reversed_urgency = u64::from(u8::MAX - self.spec.urgency);
+        let submitted = self.submitted.0.min((1 << TIME_BITS) - 1);
+        (reversed_urgency << TIME_BITS | submitted, self.attempt.job)
     }
 }
 
@@ -280,7 +285,7 @@ impl Queue {
     /// behind the last job within `queue.depth`.
     fn untried_reason(&self, job: JobId) -> Option<PendingReason> {
         let queued = self.jobs.get(&job)?;
-        let (_, _, first) = self.lanes.get(&queued.lane(self.is_adaptive))?.first()?;
+        let (_, first) = self.lanes.get(&queued.lane(self.is_adaptive))?.first()?;
         if let Some(reason @ PendingReason::Plugin(_)) = self.reasons.get(first) {
             return Some(reason.clone());
         }

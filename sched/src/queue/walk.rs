@@ -124,7 +124,7 @@ impl Walk {
 }
 
 impl<'a> Walker<'a> {
-    fn job_at(&self, &(_, _, id): &SortKey) -> Option<&'a QueuedJob> {
+    fn job_at(&self, &(_, id): &SortKey) -> Option<&'a QueuedJob> {
         self.stop.filter(|stop| stop.attempt.job == id).or_else(|| self.queue.jobs.get(&id))
     }
 

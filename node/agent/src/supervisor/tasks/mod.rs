@@ -111,12 +111,12 @@ impl Tasks {
             }
         };
         let codes = tokio::select! {
-                    codes = self.wait_for_tasks(process_groups, &pmi_group) => codes,
-                    never = self.apply_controls(&ids) => never,
-                    never = self.serve_mpi(&pmi_group, sockets, pmix.as_mut(), &report_mpi_failure) => never,
-                    never = self.watch_for_failures(&pmi_group) => never,
-        never = self.watch_for_silence() => never,
-                };
+            codes = self.wait_for_tasks(process_groups, &pmi_group) => codes,
+            never = self.apply_controls(&ids) => never,
+            never = self.serve_mpi(&pmi_group, sockets, pmix.as_mut(), &report_mpi_failure) => never,
+            never = self.watch_for_failures(&pmi_group) => never,
+            never = self.watch_for_silence() => never,
+        };
         report_mpi_failure(pmi_group.failure());
         drop(pmix);
 

@@ -66,13 +66,14 @@ impl Benchmark<'_> {
         Ok(())
     }
 
-    /// Waits until every agent has a standby, as it has within a minute of a server's restart.
+    /// Waits until every agent has a standby, as it has within about a minute of a server's restart.
     pub(super) async fn await_standbys(&self, nodes: u64) -> Result<()> {
         if nodes <= NODES_WITHOUT_STANDBY || self.client.status().await?.servers.len() < 2 {
             return Ok(());
         }
         self.start_progress("connecting to standbys", nodes);
-        let began = Instant::now();
+        let mut most = 0;
+        let mut since = Instant::now();
         loop {
             let mut standbys = 0;
             for server in self.client.status().await?.servers {
@@ -83,7 +84,11 @@ impl Benchmark<'_> {
             if standbys >= nodes - nodes / 1000 {
                 return Ok(());
             }
-            ensure!(began.elapsed() < 2 * STALL, "only {standbys} of {nodes} agents have a standby");
+            if standbys > most {
+                most = standbys;
+                since = Instant::now();
+            }
+            ensure!(since.elapsed() < 2 * STALL, "only {standbys} of {nodes} agents have a standby");
             self.bar.set_position(standbys);
             sleep(Duration::from_millis(500)).await;
         }
