@@ -37,7 +37,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use self::agents::heartbeats::HeartbeatBuffer;
-use self::agents::{DeadServers, Outbox, heartbeats};
+use self::agents::{DeadServers, Deliveries, Outbox, heartbeats};
 use self::runtime::envelope::{AuditShards, GetForecast, JobsAhead, Reasons, Suspects};
 use self::runtime::{ActorKind, Message, Topic, Waiters, supervisor};
 use self::shard_assignment::ShardAssignment;
@@ -68,6 +68,7 @@ struct Context {
     assignment: Mutex<ShardAssignment>,
     heartbeats: Mutex<HeartbeatBuffer>,
     dead_servers: watch::Sender<DeadServers>,
+    deliveries: Deliveries,
     outbox: Outbox,
     waiters: Waiters,
     agent_versions: Mutex<AgentVersions>,
@@ -111,6 +112,7 @@ impl Actors {
             assignment: Mutex::default(),
             heartbeats: Mutex::default(),
             dead_servers: watch::Sender::default(),
+            deliveries: Deliveries::default(),
             outbox: Outbox::default(),
             waiters: Waiters::default(),
             agent_versions: Mutex::default(),

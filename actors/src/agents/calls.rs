@@ -7,8 +7,10 @@ use berth_net::api::agents::{Hello, SendReport, StandBy, Watch, Watched, Welcome
 use berth_net::api::cluster::Upgrade;
 use berth_net::{Call, EncodedReply, Incoming, RpcError, lock};
 use berth_sched::agent::Identity;
+use berth_sched::graph::VertexId;
 use berth_sched::ledger::Ledger;
 use berth_sched::version::Version;
+use tokio::time::Instant;
 
 use super::admission::check_admitted;
 use super::heartbeats::Heartbeat;
@@ -91,6 +93,7 @@ impl Actors {
     /// Counts the call as a heartbeat, and waits until the node has new orders or the poll times out.
     async fn watch(&self, watch: Watch, version: Version) -> Result<Watched, RpcError> {
         let poll_timeout = watch.poll_timeout.min(MAX_POLL_TIMEOUT);
+        let poll_end = Instant::now() + poll_timeout;
         if self.0.replica.last_applied() < watch.min_index {
             // Boxed, it takes no memory during the long wait below.
             Box::pin(self.0.replica.wait_until_applied(watch.min_index, MIN_POLL_TIMEOUT)).await?;
@@ -99,6 +102,7 @@ impl Actors {
             let id = ledger.node_id(&watch.node)?;
             check_admitted(ledger, id, watch.process).map(|()| (id, ledger.nodes().len()))
         })?;
+        self.0.deliveries.end(id);
         let index = if watch.current { watch.min_index } else { 0 };
         let heartbeat = Heartbeat { version, process: watch.process, index, sent: watch.sent };
         // A server that cannot reach the leader sends the agent away to another server, unless it has new
@@ -116,20 +120,18 @@ impl Actors {
             let has_work = || !self.0.replica.read(|ledger| ledger.is_left_idle(id));
             self.0.waiters.wait(Topic::Node(id), IDLE_ORDERS_DELAY.min(poll_timeout / 10), has_work).await;
         }
+        if changed {
+            // An agent lets a reply be late by a quarter of its heartbeat interval.
+            self.0.deliveries.begin(id, poll_end + self.0.heartbeat_interval(id, nodes) / 8).await;
+        }
         let read_orders = |ledger: &Ledger| {
             check_admitted(ledger, id, watch.process).map(|()| ledger.orders(id, &watch.known))
         };
         let orders = if changed { self.0.replica.read(read_orders)? } else { None };
         let confirmed = lock(&self.0.heartbeats).confirmed(id, watch.process);
-        let own_grace = |ledger: &Ledger| {
-            let lease = ledger.nodes().get(&id).and_then(|node| ledger.shortest_lease(node));
-            lease.into_iter().chain(ledger.short_grace(id)).min()
-        };
-        let own_timeout =
-            self.0.replica.read(own_grace).map_or(MAX_POLL_TIMEOUT, |grace| grace / HEARTBEATS_PER_GRACE);
         Ok(Watched {
             orders,
-            poll_timeout: self.0.poll_timeout(nodes).min(own_timeout),
+            poll_timeout: self.0.heartbeat_interval(id, nodes),
             membership_version: self.0.replica.membership_index(),
             confirmed,
         })
@@ -143,5 +145,15 @@ impl Context {
         Duration::from_millis(nodes as u64)
             .clamp(MIN_POLL_TIMEOUT, MAX_POLL_TIMEOUT)
             .min(self.config.nodes.grace / HEARTBEATS_PER_GRACE)
+    }
+
+    /// The interval between one node's heartbeats. It is shorter than the others' while its jobs have a short grace.
+    fn heartbeat_interval(&self, id: VertexId, nodes: usize) -> Duration {
+        let own_grace = self.replica.read(|ledger| {
+            let lease = ledger.nodes().get(&id).and_then(|node| ledger.shortest_lease(node));
+            lease.into_iter().chain(ledger.short_grace(id)).min()
+        });
+        let own_interval = own_grace.map_or(MAX_POLL_TIMEOUT, |grace| grace / HEARTBEATS_PER_GRACE);
+        self.poll_timeout(nodes).min(own_interval)
     }
 }

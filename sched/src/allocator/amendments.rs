@@ -122,7 +122,7 @@ impl Pass {
             rejected.extend(PluginRunner::new(&state.plugins, graph, candidate, &others).forbidden_nodes());
         }
         graph.normalize(&mut rejected);
-        PassJob { queued, shape, rejected_nodes: rejected.into() }
+        PassJob { rejected_nodes: rejected.into(), ..PassJob::new(queued, shape, &state.plugins) }
     }
 
     /// Decides on an amendment if the search finds nodes off `avoid` within the job's limits, and returns whether

@@ -116,7 +116,7 @@ impl Backfill {
         self.has_head()
             && state.settings.policy != QueuePolicy::Fcfs
             && !job.shape.may_fit(state.resource_state.free())
-            && !state.plugins.concern(&job.queued.spec)
+            && !job.concerns_plugins
     }
 
     /// Returns a placement on which a job may start now, or the reason why it must wait. The first job that

@@ -14,7 +14,7 @@ use super::pods::{KeptNodes, PodState};
 use super::preempt::PreemptionBudget;
 use super::remote::NoFitCache;
 use super::{Clock, Pass};
-use crate::graph::{Graph, ResourceUnits};
+use crate::graph::Graph;
 use crate::job::QueuedJob;
 use crate::ledger::{Ledger, Refusal};
 use crate::matcher::Shapes;
@@ -79,8 +79,8 @@ impl Allocator {
         let shortages =
             self.shapes.as_mut().map(|(_, shapes)| Shortages::of(ledger, &state, shapes)).unwrap_or_default();
         let mut compiled = jobs.iter().flatten();
-        let specs = compiled.clone().map(|job| &*job.queued.spec);
-        let concerns_plugins = specs.chain(shortages.specs()).any(|spec| self.plugins.concern(spec));
+        let concerns_plugins = compiled.clone().any(|job| job.concerns_plugins)
+            || shortages.specs().any(|spec| self.plugins.concern(spec));
         let allows_preemption = state.queues.allow_preemption(&state.settings);
         let preemptor = compiled.find(|job| allows_preemption && may_preempt(&job.queued));
         self.caches.preemption_budget.needs_all_jobs &= preemptor.is_some();
@@ -111,7 +111,12 @@ impl Allocator {
 
     /// Copies the ledger's state for a pass. The pass's time is never earlier than the ledger's.
     pub(super) fn state(&self, ledger: &Ledger, now: Timestamp) -> Result<PassState, Refusal> {
-        PassState::of(ledger, self.plugins.clone(), now.max(ledger.now()))
+        Ok(PassState::new(
+            ledger.resource_state()?.clone(),
+            ledger,
+            self.plugins.clone(),
+            now.max(ledger.now()),
+        ))
     }
 
     /// Compiles each job's request into a shape. A job whose request does not suit the current graph comes
@@ -129,7 +134,6 @@ impl Allocator {
         // The shapes of requests that a queue's constraint has changed, by the address of their spec.
         let mut seen = FxHashMap::default();
         let has_constraints = state.queues.configs.values().any(|config| config.requires.is_some());
-        let rejected_nodes = Arc::<[ResourceUnits]>::default();
         let compile = |queued: QueuedJob| {
             let spec = &queued.spec;
             let shape = if has_constraints {
@@ -140,7 +144,7 @@ impl Allocator {
                 shapes.get(&spec.request).ok()
             };
             match shape {
-                Some(shape) => Ok(PassJob { queued, shape, rejected_nodes: rejected_nodes.clone() }),
+                Some(shape) => Ok(PassJob::new(queued, shape, &state.plugins)),
                 None => Err(queued),
             }
         };

@@ -250,7 +250,7 @@ impl Pass {
     /// the nodes that this pass has given to running jobs. A query can tell them of the pass's reservations
     /// only if those are not mixed with the ledger's.
     fn is_for_shards(&self, job: &PassJob) -> bool {
-        let is_plain = !self.state.plugins.concern(&job.queued.spec) && job.shape.request.totals.is_none();
+        let is_plain = !job.concerns_plugins && job.shape.request.totals.is_none();
         let has_mixed_reservations = self.state.has_pending_grants && !self.backfill_reservations.is_empty();
         is_plain && !has_mixed_reservations && !self.is_dry_run && !self.has_booked_locally
     }
@@ -308,7 +308,7 @@ impl Pass {
         let job = &mut self.jobs[position];
         let state = &mut self.state;
         state.catch_up();
-        if state.plugins.concern(&job.queued.spec) {
+        if job.concerns_plugins {
             if let Some(last) = &self.last_rejection
                 && last.grants == self.decisions.grants.len()
                 && Arc::ptr_eq(&last.job.shape, &job.shape)

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::advance_reservations::AdvanceReservations;
 use crate::graph::{Amounts, Graph, ResourceUnits, ShardId};
 use crate::job::{JobId, QueuedJob};
-use crate::ledger::{AllocatedJob, Ledger, Refusal};
+use crate::ledger::{AllocatedJob, Ledger};
 use crate::matcher::{Placement, ResourceState, Shape};
 use crate::plugin::{Allocation, PluginRunner, Plugins, Site};
 use crate::policy::{Queues, RunningTotals, Settings};
@@ -28,12 +28,23 @@ const SAMPLED_NODES: usize = 64;
 pub(super) struct PassJob {
     pub(super) queued: QueuedJob,
     pub(super) shape: Arc<Shape>,
+    /// Whether any plugin has a say in where the job runs.
+    pub(super) concerns_plugins: bool,
     /// The nodes that plugins do not let this job use. Empty until the pass reaches the job. A retry on idle
     /// nodes adds the busy nodes.
-    pub(super) rejected_nodes: Arc<[ResourceUnits]>,
+    pub(super) rejected_nodes: Box<[ResourceUnits]>,
 }
 
 impl PassJob {
+    pub(super) fn new(queued: QueuedJob, shape: Arc<Shape>, plugins: &Plugins) -> Self {
+        Self {
+            concerns_plugins: plugins.concern(&queued.spec),
+            queued,
+            shape,
+            rejected_nodes: Box::default(),
+        }
+    }
+
     pub(super) fn id(&self) -> JobId {
         self.queued.attempt.job
     }
@@ -87,19 +98,27 @@ pub(super) struct PassState {
 }
 
 impl PassState {
-    pub(super) fn new(resource_state: ResourceState, settings: Settings, now: Timestamp) -> Self {
-        let advance_reservations =
-            AdvanceReservations { graph: resource_state.graph().clone(), all: Arc::default() };
+    /// Takes the bookings from `resource_state`, and all else from `ledger`.
+    pub(super) fn new(
+        resource_state: ResourceState,
+        ledger: &Ledger,
+        plugins: Plugins,
+        now: Timestamp,
+    ) -> Self {
+        let advance_reservations = AdvanceReservations {
+            graph: resource_state.graph().clone(),
+            all: ledger.reservations().cloned().collect(),
+        };
         Self {
             now,
-            index: 0,
+            index: ledger.index(),
             gains: resource_state.gains.iter().sum(),
             has_pending_grants: resource_state.has_reservations(),
-            settings,
-            queues: Arc::default(),
-            running_totals: RunningTotals::default(),
+            settings: ledger.settings().clone(),
+            queues: ledger.queues().clone(),
+            running_totals: ledger.running_totals().clone(),
             advance_reservations,
-            plugins: Plugins::default(),
+            plugins,
             resource_state,
             unbooked: Vec::new(),
             allocated_jobs: Vec::new(),
@@ -107,22 +126,9 @@ impl PassState {
             is_sample: false,
             granted: Vec::new(),
             reserves_replacements: false,
-            version: Version::NEWEST,
+            version: ledger.version(),
             overcommitted: Vec::new(),
         }
-    }
-
-    pub(super) fn of(ledger: &Ledger, plugins: Plugins, now: Timestamp) -> Result<Self, Refusal> {
-        let mut state = Self::new(ledger.resource_state()?.clone(), ledger.settings().clone(), now);
-        state.advance_reservations.all = ledger.reservations().cloned().collect();
-        Ok(Self {
-            queues: ledger.queues().clone(),
-            running_totals: ledger.running_totals().clone(),
-            plugins,
-            version: ledger.version(),
-            index: ledger.index(),
-            ..state
-        })
     }
 
     /// Loads every job that has resources. The cost grows with their number, so only plugins, preemption and

@@ -61,7 +61,7 @@ impl<'a> PassPlugins<'a> {
     ) -> Option<Placement> {
         let when = job.starting(state.now);
         let any = state.place(job, when, avoid)?;
-        if !state.plugins.concern(&job.queued.spec) {
+        if !job.concerns_plugins {
             return Some(any);
         }
         let excluded = state.advance_reservations.excluded(job, when, avoid);

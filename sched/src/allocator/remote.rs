@@ -215,8 +215,14 @@ impl RemoteRacks {
 
     /// A request for each rack that has unanswered queries: the bookings that it has not made yet, and those
     /// queries, in order.
-    pub(super) fn requests(&self) -> Vec<(ShardId, RackRequest)> {
-        let open = self.histories.iter().filter(|(_, history)| history.has_open_queries());
+    pub(super) fn requests(&mut self) -> Vec<(ShardId, RackRequest)> {
+        // A booking after a rack's last query could change no answer.
+        for history in self.histories.values_mut() {
+            if let Some(last) = history.last_open_stage() {
+                history.stages.truncate(last + 1);
+            }
+        }
+        let open = self.histories.iter().filter(|(_, history)| history.last_open_stage().is_some());
         let request = |history: &RackHistory| {
             let mut request = RackRequest::keeping(history.reached);
             for (number, stage) in history.stages.iter().enumerate().skip(history.reached) {
@@ -283,10 +289,12 @@ impl RackHistory {
         self.reached = self.reached.min(self.cursor);
     }
 
-    fn has_open_queries(&self) -> bool {
-        self.stages[self.reached..]
-            .iter()
-            .any(|stage| stage.queries.iter().any(|(_, candidates)| candidates.is_none()))
+    /// The position of the last stage that has an unanswered query.
+    fn last_open_stage(&self) -> Option<usize> {
+        let is_open = |&position: &usize| {
+            self.stages[position].queries.iter().any(|(_, candidates)| candidates.is_none())
+        };
+        (self.reached..self.stages.len()).rfind(is_open)
     }
 }
 

@@ -17,6 +17,12 @@ pub(super) struct Environments {
 impl Environments {
     /// Returns the id of an environment. A new one is stored under the id `fresh`, with no references yet.
     pub(super) fn intern(&mut self, environment: &Arc<Environment>, fresh: EnvironmentId) -> EnvironmentId {
+        // The jobs of one log entry point to one copy, which need not be compared.
+        if let Some((&id, (latest, _))) = self.by_id.last_key_value()
+            && Arc::ptr_eq(latest, environment)
+        {
+            return id;
+        }
         let id = *self.by_content.entry(environment.clone()).or_insert(fresh);
         self.by_id.entry(id).or_insert_with(|| (environment.clone(), 0));
         id

@@ -11,6 +11,9 @@ use super::{Note, Score};
 use crate::graph::{Graph, ResourceUnits, ShardId};
 use crate::request::TaskSlots;
 
+/// A list makes room for up to this many candidates at once, which is the most nodes that a shard usually has.
+const MAX_RESERVED: u64 = 32;
+
 /// One item of a candidate: resources to take, or a fact to record about the match.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Pick {
@@ -162,6 +165,9 @@ impl BestCandidates {
     /// Inserts a candidate by its score, then drops the worst candidates while the others still reach `want`.
     /// Among equal scores, the candidate that was pushed first wins.
     pub(crate) fn push(&mut self, candidate: Candidate) {
+        if self.candidates.is_empty() {
+            self.candidates.reserve((self.want / candidate.amount.max(1)).min(MAX_RESERVED) as usize + 1);
+        }
         self.amount += candidate.amount;
         match self.candidates.last() {
             Some(last) if last.score > candidate.score => {

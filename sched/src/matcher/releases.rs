@@ -23,13 +23,16 @@ pub(crate) struct PlannedReleases {
     pub(crate) recounts: u64,
 }
 
+/// A time, and the amounts that come free then.
+type Release = (Timestamp, FreeCounts);
+
 /// The planned releases of one shard.
 #[derive(Debug, Default)]
 struct ShardReleases {
     /// The shard as it was counted. While this pointer exists, any change gives the shard a new address.
     counted: Weak<Shard>,
     /// What comes free at each time.
-    releases: Vec<(Timestamp, FreeCounts)>,
+    releases: Vec<Release>,
     /// What is free in all after each of `releases`.
     free: Vec<FreeCounts>,
 }
@@ -53,6 +56,15 @@ impl ShardReleases {
     }
 }
 
+/// The releases that `others` lacks. Both lists are in order of time.
+fn changed<'a>(releases: &'a [Release], others: &'a [Release]) -> impl Iterator<Item = &'a Release> {
+    let mut others = others.iter().peekable();
+    releases.iter().filter(move |&release| {
+        while others.next_if(|other| other.0 < release.0).is_some() {}
+        others.peek() != Some(&release)
+    })
+}
+
 impl PlannedReleases {
     /// Counts the shards again that have changed since the last call.
     pub(crate) fn update(&mut self, state: &ResourceState) {
@@ -63,14 +75,14 @@ impl PlannedReleases {
             }
             self.recounts += 1;
             let old = std::mem::replace(known, ShardReleases::of(shard));
-            for (time, released) in &known.releases {
+            for (time, released) in changed(&known.releases, &old.releases) {
                 let sum =
                     self.by_time.entry(*time).or_insert_with(|| FreeCounts::from_elem(0, released.len()));
                 add_counts(sum, released);
             }
-            for (time, released) in old.releases {
-                let Entry::Occupied(mut sum) = self.by_time.entry(time) else { continue };
-                subtract_counts(sum.get_mut(), &released);
+            for (time, released) in changed(&old.releases, &known.releases) {
+                let Entry::Occupied(mut sum) = self.by_time.entry(*time) else { continue };
+                subtract_counts(sum.get_mut(), released);
                 if sum.get().iter().all(|&amount| amount == 0) {
                     sum.remove();
                 }

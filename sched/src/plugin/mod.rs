@@ -109,7 +109,7 @@ pub trait Updater<State> {
 
 /// The set of plugins that the allocator runs. The default has the plugins that berth ships with.
 #[derive(Clone)]
-pub struct Plugins(Vec<Arc<dyn DynPlugin>>);
+pub struct Plugins(Arc<Vec<Arc<dyn DynPlugin>>>);
 
 impl Default for Plugins {
     fn default() -> Self {
@@ -124,11 +124,11 @@ impl Default for Plugins {
 
 impl Plugins {
     pub fn none() -> Self {
-        Self(Vec::new())
+        Self(Arc::default())
     }
 
     pub fn with(mut self, plugin: impl Plugin) -> Self {
-        self.0.push(Arc::new(plugin));
+        Arc::make_mut(&mut self.0).push(Arc::new(plugin));
         self
     }
 

@@ -1,9 +1,9 @@
 //! The queue manager's state: the pending jobs, grouped into lanes, and why each job waits.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::BuildHasher;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 
 use super::pod_order::PodOrder;
@@ -46,8 +46,6 @@ impl QueuedJob {
     /// The lane of the queue that the job waits in, with the same user's jobs that need about the same.
     fn lane(&self, is_adaptive: bool) -> Lane {
         let Spec { queue, size, placement_rules, request, .. } = &*self.spec;
-        let mut constraint = DefaultHasher::new();
-        request.constraint.hash(&mut constraint);
         Lane {
             queue: queue.clone(),
             user: self.user,
@@ -56,7 +54,7 @@ impl QueuedJob {
             qos: self.spec.qos.clone(),
             scale: size.iter().map(|(kind, amount)| (kind, amount.max(1).ilog2())).collect(),
             limit_scale: self.spec.limit_scale().filter(|_| is_adaptive),
-            constraint: constraint.finish(),
+            constraint: FxBuildHasher.hash_one(&request.constraint),
             placement_rules: placement_rules.clone(),
         }
     }

@@ -105,6 +105,9 @@ struct Walker<'a> {
 impl Walk {
     /// Walks the pending jobs in order. With `stop`, it collects only the jobs ahead of that job.
     pub(super) fn of(queue: &Queue, ledger: &Ledger, now: Timestamp, stop: Option<&QueuedJob>) -> Self {
+        if queue.lanes.is_empty() {
+            return Self::default();
+        }
         let is_adaptive = ledger.settings().policy == QueuePolicy::Adaptive;
         let mut walker = Walker {
             max_adaptive_delay: is_adaptive.then(|| adaptive::max_delay(ledger, now)),
@@ -174,6 +177,7 @@ impl<'a> Walker<'a> {
     fn merge(&mut self) {
         let depth = self.ledger.settings().depth;
         let (mut lanes, contenders) = self.open_lanes();
+        self.walk.pass_jobs.jobs.reserve(self.queue.jobs.len().min(depth));
         let per_lane = (depth / lanes.len().max(1)).max(1);
         let per_user = depth.div_ceil(contenders.max(1));
         let mut past_depth = BTreeMap::<(Uid, &str), usize>::new();

@@ -22,7 +22,7 @@ use crate::allocator::Admission;
 use crate::formats::graph::Uniform;
 use crate::formats::swf::TraceJob;
 use crate::graph::{Graph, Inventory, VertexId};
-use crate::job::{Conditions, JobId, JobKind, Recovery, Spec};
+use crate::job::{Conditions, Environment, JobId, JobKind, Recovery, Spec};
 use crate::ledger::{Command, Entry, Ledger, Reply};
 use crate::matcher::ResourceState;
 use crate::plugin::Plugins;
@@ -149,6 +149,7 @@ pub fn replay(
     let events = faults.map_or(&[][..], |faults| &faults.events);
     let mut instants = events.chunk_by(|a, b| a.at == b.at).peekable();
     let mut specs = BTreeMap::new();
+    let environment = Arc::<Environment>::default();
     let mut started = 0;
     while started < rows.len()
         || !cluster.stopped.is_empty()
@@ -173,7 +174,7 @@ pub fn replay(
                 .or_insert_with(|| spec(&admission, &cluster.ledger, bench, row.size, faults));
             let spec = Arc::new(Spec { limit: Some(Duration::from_millis(row.limit)), ..template.clone()? });
             let conditions = Conditions::default();
-            let environment = Arc::default();
+            let environment = environment.clone();
             cluster.commit(Command::Submit { user: row.user, spec, conditions, environment })?;
         }
         started += cluster.schedule(&mut jobs)?;
@@ -250,8 +251,15 @@ impl Cluster {
 
     /// Applies a command to the ledger. Fails if the ledger refuses the command or any of its grants.
     fn commit(&mut self, command: Command) -> Result<(), String> {
-        let entry = Entry { admin: None, at: self.now, request: None, command };
-        let (response, events) = self.ledger.apply(self.ledger.index() + 1, &entry);
+        self.apply(&self.entry(command))
+    }
+
+    fn entry(&self, command: Command) -> Entry {
+        Entry { admin: None, at: self.now, request: None, command }
+    }
+
+    fn apply(&mut self, entry: &Entry) -> Result<(), String> {
+        let (response, events) = self.ledger.apply(self.ledger.index() + 1, entry);
         self.local.follow(&self.ledger, &events);
         match response.map_err(|why| why.to_string())? {
             Reply::Granted { mut refused } => refused.pop().map_or(Ok(()), |(_, why)| Err(why)),
@@ -263,8 +271,12 @@ impl Cluster {
     /// the last node for one that has not reported.
     fn report(&mut self, nodes: &[VertexId], report: Report) -> Result<(), String> {
         let graph = self.ledger.graph().map_err(|why| why.to_string())?.clone();
-        for &node in nodes {
-            self.commit(Command::Report { node: graph[node].name(), report: report.clone() })?;
+        let mut entry = self.entry(Command::Report { node: String::new(), report });
+        for &id in nodes {
+            if let Command::Report { node, .. } = &mut entry.command {
+                *node = graph[id].name();
+            }
+            self.apply(&entry)?;
         }
         Ok(())
     }

@@ -59,7 +59,7 @@ impl<'a> Trial<'a> {
     pub(super) fn new(state: &'a PassState, job: &'a PassJob, reserved: &[ResourceUnits]) -> Self {
         let when = StartTime::Now { until: latest_end(state, job) };
         // The nodes that plugins reject depend on which jobs are left, so the trial asks the plugins itself.
-        let unfiltered = PassJob { rejected_nodes: Arc::default(), ..job.clone() };
+        let unfiltered = PassJob { rejected_nodes: Box::default(), ..job.clone() };
         let mut avoid = state.advance_reservations.excluded(&unfiltered, when, reserved).into_owned();
         avoid.extend(&state.overcommitted);
         state.graph().normalize(&mut avoid);

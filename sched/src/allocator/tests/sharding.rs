@@ -6,7 +6,9 @@ use super::*;
 use crate::allocator::pass_state::PassState;
 use crate::graph::{Graph, ResourceUnits};
 use crate::job::{Attempt, QueuedJob};
+use crate::ledger::Ledger;
 use crate::matcher::{Change, ResourceState};
+use crate::plugin::Plugins;
 use crate::sim::Shards;
 use crate::time::{Interval, StartTime, Timestamp};
 
@@ -48,7 +50,8 @@ impl Scheduler {
 
     fn pass(&mut self, settings: &Settings, jobs: &[QueuedJob], now: Timestamp) -> Decisions {
         let Self { resource_state, shards, allocator } = self;
-        let state = PassState::new(resource_state.clone(), settings.clone(), now);
+        let mut state = PassState::new(resource_state.clone(), &Ledger::default(), Plugins::default(), now);
+        state.settings = settings.clone();
         let jobs = allocator.compile(&state, jobs.to_vec());
         let mut pass = Pass::new(state, jobs, std::mem::take(&mut allocator.caches));
         let decisions = shards.carry_out(&mut pass).unwrap();

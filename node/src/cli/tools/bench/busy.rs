@@ -18,7 +18,7 @@ use fastrand::Rng;
 use tokio::time::sleep;
 
 use super::figures::{Busy, Figures, Percentiles};
-use super::measures::{Benchmark, COST_TIMEOUT};
+use super::measures::{Benchmark, COST_TIMEOUT, ServerStats};
 use super::{Measure, workload};
 use crate::cli::common::client::control;
 
@@ -31,8 +31,10 @@ const ENDS_PER_SECOND: f64 = 50.0;
 const ARRAY_ELEMENTS: u32 = 20;
 /// One user's running jobs may have this part of the machine's cores.
 const USER_SHARE: f64 = 0.25;
-/// How long the scheduler has to fill the machine before the measuring begins.
+/// How long the scheduler has to fill the machine before the measuring begins, and how much longer for each node.
+/// Every agent then gets orders at once.
 const WARM_UP: Duration = Duration::from_secs(3);
+const WARM_UP_PER_NODE: Duration = Duration::from_micros(500);
 const SAMPLE_PERIOD: Duration = Duration::from_secs(2);
 
 /// One of a user's jobs, before its times are scaled to the machine.
@@ -110,11 +112,13 @@ impl Benchmark<'_> {
         self.set_started(false).await?;
         self.fill(&first_calls, first_calls.len() as u64).await?;
         let submit_rate = Some(self.fill(&calls, self.sizes.pending).await?);
+        let term = self.read().await?.term;
         self.set_started(true).await?;
-        sleep(WARM_UP.min(self.sizes.duration)).await;
+        sleep((WARM_UP + WARM_UP_PER_NODE * nodes).min(self.sizes.duration)).await;
 
         self.start_progress("seconds", self.sizes.duration.as_secs());
-        let before = self.read().await?;
+        // An election while the machine was filled counts too.
+        let before = ServerStats { term, ..self.read().await? };
         let (stats_before, measured_before) = self.read_leader().await?;
         let began = Instant::now();
         let mut allocated = Vec::new();

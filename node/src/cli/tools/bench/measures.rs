@@ -70,8 +70,8 @@ pub(super) struct Benchmark<'a> {
 
 /// The Raft term and each server's use of memory and processor time, at one moment.
 pub(super) struct ServerStats {
-    term: u64,
-    stats: Vec<ProcessStats>,
+    pub(super) term: u64,
+    pub(super) stats: Vec<ProcessStats>,
 }
 
 impl Benchmark<'_> {
