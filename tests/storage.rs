@@ -106,6 +106,22 @@ fn a_job_that_loses_its_rack_goes_on_elsewhere_and_its_data_is_kept() {
 }
 
 #[test]
+fn a_job_that_waits_for_a_node_of_its_rack_moves_when_the_racks_last_node_is_lost() {
+    let cluster = Cluster::start(&["nodes.grace=4s"]);
+    cluster.script("task", "echo $BERTH_ATTEMPT >> starts; [ $BERTH_ATTEMPT = 2 ] || await never");
+    cluster.sh("berth node drain node1 --reason test").ok();
+    let job = cluster.submit("--on-node-loss replace --ssd 1G ./task");
+    until("the job runs", || cluster.lines("starts") == ["1"]);
+    cluster.local.kill(&Daemon::Agent("node0".into())).unwrap();
+    until("the job waits for a node", || {
+        cluster.sh(&format!("berth why {job}")).ok().contains("to be replaced")
+    });
+    cluster.local.kill(&Daemon::Agent("node1".into())).unwrap();
+    cluster.sh(&format!("berth wait {job}")).ok();
+    assert_eq!(cluster.lines("starts"), ["1", "2"]);
+}
+
+#[test]
 fn a_share_that_cannot_be_staged_out_is_kept_until_its_user_has_copied_it() {
     let cluster = Cluster::start(&[]);
     cluster.write("file", "");

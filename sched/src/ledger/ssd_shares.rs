@@ -9,7 +9,7 @@ use std::ops::RangeInclusive;
 
 use super::bookings::INDEFINITELY;
 use super::volumes::NO_JOB;
-use super::{Ledger, Refusal, SsdShare, SsdShareId, SsdShareState, Subject};
+use super::{Ledger, Refusal, SsdShare, SsdShareId, SsdShareState, StateChange, Subject};
 use crate::agent::TornDown;
 use crate::graph::{Graph, ResourceUnits, VertexId};
 use crate::job::{Attempt, JobId, Uid};
@@ -175,6 +175,11 @@ impl Ledger {
         for id in self.ssd_shares.keys().filter(|id| Some(id.rack) == rack).copied().collect::<Vec<_>>() {
             self.review_ssd_share(id);
             self.finish_if_released(id.attempt.job);
+        }
+        // A job that waits for a node of this rack may look elsewhere once the rack has no live node. The last one
+        // may have been suspect or drained already, so its loss need not change any resource.
+        if self.is_any_job_restarting() {
+            self.changes.push(StateChange::RulesChanged);
         }
     }
 
