@@ -194,7 +194,9 @@ impl Pass {
         let Some(reservation) = reservation else { return Forecast { reason, ..Forecast::default() } };
 
         let wanted = Footprint::new(&graph, &reservation.placement.resources);
-        let running = self.state.allocated_jobs.iter().map(|job| (job.queued.attempt.job, &*job.resources));
+        // A job that is due to end by the begin time is not what this job waits for.
+        let running = self.state.allocated_jobs.iter().filter(|job| begin <= now || job.interval.end > begin);
+        let running = running.map(|job| (job.queued.attempt.job, &*job.resources));
         let starting = self.decisions.grants.iter().map(|grant| (grant.attempt.job, &*grant.resources));
         let before = |job: &PassJob| {
             let other = self.backfill_reservations.get(job.id())?;

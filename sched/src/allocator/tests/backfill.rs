@@ -292,3 +292,16 @@ proptest! {
 fn in_order_of_submission() -> impl Iterator<Item = QueuePolicy> {
     QueuePolicy::ALL.into_iter().filter(|policy| *policy != QueuePolicy::Adaptive)
 }
+
+#[test]
+fn a_job_with_a_begin_time_waits_only_for_jobs_that_are_due_to_end_after_it() {
+    let mut world = World::new(uniform(1, 2));
+    world.submit(&whole_nodes(1), Some(10));
+    let long = world.submit(&whole_nodes(1), Some(60));
+    world.launch();
+    let spec = spec(&world.graph, &whole_nodes(2), Some(5));
+    let conditions = Conditions { begin: Some(minute(30)), ..Conditions::default() };
+    let job = world.submit_as(1, spec, conditions).unwrap();
+    let forecast = world.forecast(&world.job(job).clone());
+    assert_eq!((forecast.start, forecast.allocated_jobs), (Some(minute(60)), vec![long]));
+}
