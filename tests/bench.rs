@@ -52,6 +52,8 @@ fn every_measure_reports_its_figures() {
 
     shell.sh("berth bench busy --simulated --rounds 3").failed(1, "none of these measures uses --rounds");
 
+    shell.sh("berth --config other.toml bench idle").failed(1, "use --set in place of --config");
+
     let cluster = Cluster::start_with(1, FOUR_NODES.to_toml(), &[]);
     assert_eq!(cluster.json("bench array --live --jobs 7")[0]["jobs"], 7);
     assert_eq!(cluster.json("jobs -a").as_array().unwrap().len(), 7);

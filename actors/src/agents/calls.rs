@@ -120,14 +120,11 @@ impl Actors {
             let has_work = || !self.0.replica.read(|ledger| ledger.is_left_idle(id));
             self.0.waiters.wait(Topic::Node(id), IDLE_ORDERS_DELAY.min(poll_timeout / 10), has_work).await;
         }
-        if changed {
-            // An agent lets a reply be late by a quarter of its heartbeat interval.
-            self.0.deliveries.begin(id, poll_end + self.0.heartbeat_interval(id, nodes) / 8).await;
-        }
+        let sends_orders = changed && self.0.await_turn(id, nodes, poll_end).await;
         let read_orders = |ledger: &Ledger| {
             check_admitted(ledger, id, watch.process).map(|()| ledger.orders(id, &watch.known))
         };
-        let orders = if changed { self.0.replica.read(read_orders)? } else { None };
+        let orders = if sends_orders { self.0.replica.read(read_orders)? } else { None };
         let confirmed = lock(&self.0.heartbeats).confirmed(id, watch.process);
         Ok(Watched {
             orders,
@@ -145,6 +142,16 @@ impl Context {
         Duration::from_millis(nodes as u64)
             .clamp(MIN_POLL_TIMEOUT, MAX_POLL_TIMEOUT)
             .min(self.config.nodes.grace / HEARTBEATS_PER_GRACE)
+    }
+
+    /// Waits for a node's turn to be sent its orders, in a poll that was to last until `poll_end`. Returns false if
+    /// the poll must end first, and the agent is to ask again.
+    async fn await_turn(&self, id: VertexId, nodes: usize, poll_end: Instant) -> bool {
+        let interval = self.heartbeat_interval(id, nodes);
+        // An agent lets a reply be late by a quarter of its heartbeat interval.
+        let has_turn = self.deliveries.begin(id, poll_end + interval / 8).await;
+        // With shorter polls than the others, a node would never come first.
+        has_turn || interval < self.poll_timeout(nodes)
     }
 
     /// The interval between one node's heartbeats. It is shorter than the others' while its jobs have a short grace.

@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 /// The most deliveries that are under way at once.
 const MAX_DELIVERIES: usize = 256;
 /// After this long a delivery stops counting, since its agent may have died.
-const DELIVERY_TIMEOUT: Duration = Duration::from_millis(250);
+const DELIVERY_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Deliveries {
     turns: Arc<Semaphore>,
@@ -30,15 +30,18 @@ impl Default for Deliveries {
 }
 
 impl Deliveries {
-    /// Waits for a node's turn to be sent its orders, but no longer than until `deadline`.
-    pub(crate) async fn begin(&self, node: VertexId, deadline: Instant) {
-        let Ok(Ok(turn)) = timeout_at(deadline, self.turns.clone().acquire_owned()).await else { return };
+    /// Waits for a node's turn to be sent its orders, and returns whether that came before `deadline`.
+    pub(crate) async fn begin(&self, node: VertexId, deadline: Instant) -> bool {
+        let Ok(Ok(turn)) = timeout_at(deadline, self.turns.clone().acquire_owned()).await else {
+            return false;
+        };
         let (end, ended) = oneshot::channel();
         lock(&self.last).insert(node, end);
         tokio::spawn(async move {
             let _ = timeout(DELIVERY_TIMEOUT, ended).await;
             drop(turn);
         });
+        true
     }
 
     /// Notes that a node's agent has polled again, and so has its orders.
@@ -58,14 +61,14 @@ async fn a_delivery_waits_for_an_earlier_one_to_end_or_time_out() {
     let deliveries = Deliveries::default();
     let began = Instant::now();
     let begin = async |position: usize, patience: u64| {
-        deliveries.begin(nodes[position], began + Duration::from_millis(patience)).await;
-        began.elapsed().as_millis()
+        let has_turn = deliveries.begin(nodes[position], began + Duration::from_millis(patience)).await;
+        (has_turn, began.elapsed().as_millis())
     };
     for position in 0..MAX_DELIVERIES {
-        assert_eq!(begin(position, 1000).await, 0);
+        assert_eq!(begin(position, 2000).await, (true, 0));
     }
     deliveries.end(nodes[0]);
-    assert_eq!(begin(MAX_DELIVERIES, 1000).await, 0);
-    assert_eq!(begin(MAX_DELIVERIES + 1, 100).await, 100);
-    assert_eq!(begin(MAX_DELIVERIES + 2, 1000).await, DELIVERY_TIMEOUT.as_millis());
+    assert_eq!(begin(MAX_DELIVERIES, 2000).await, (true, 0));
+    assert_eq!(begin(MAX_DELIVERIES + 1, 100).await, (false, 100));
+    assert_eq!(begin(MAX_DELIVERIES + 2, 2000).await, (true, DELIVERY_TIMEOUT.as_millis()));
 }

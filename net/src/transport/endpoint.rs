@@ -44,6 +44,14 @@ impl Endpoint {
         Self::new(credentials, socket, Some(server_config(credentials).map_err(io::Error::other)?))
     }
 
+    /// Binds an endpoint as [`Self::listen`] does, but has another runtime read its socket. Packets are then taken in
+    /// however many connections are waiting to run.
+    pub fn listen_apart(credentials: &Credentials, address: SocketAddr, reader: &Handle) -> io::Result<Self> {
+        let runtime = Handle::current();
+        let _in_reader = reader.enter();
+        Ok(Self { runtime, ..Self::listen(credentials, address)? })
+    }
+
     /// Binds an endpoint that only makes calls. It uses both IPv6 and IPv4 if the host has both.
     pub fn outgoing(credentials: &Credentials) -> io::Result<Self> {
         let socket =

@@ -104,7 +104,7 @@ fn an_entry_stores_a_shared_environment_once() {
     let EntryPayload::Normal(Proposal(entries)) = stored::decode_entry(&bytes).unwrap().payload else {
         unreachable!()
     };
-    assert!(entries.into_iter().map(|entry| entry.command).eq(commands()));
+    assert!(entries.iter().map(|entry| entry.command.clone()).eq(commands()));
 }
 
 /// Whether sled's lock on a data directory is free. The last owner's threads release it a moment after the

@@ -19,6 +19,7 @@ use berth_sched::agent::lease::{Renewal, Uptime, Witnesses};
 use berth_sched::agent::{Agent, Effect, Identity, Input, Inspection, Launch, TornDown};
 use berth_sched::job::{Abort, Attempt, JobKind, Outcome};
 use berth_sched::text::units::format_duration;
+use tokio::runtime::{Builder, Handle};
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 use uuid::Uuid;
@@ -98,6 +99,7 @@ pub(super) async fn serve(daemon: &DaemonContext) -> Result<()> {
     let client = Client::over(endpoint.clone(), &daemon.config);
     let mut racks = BTreeMap::<_, Arc<Rack>>::new();
     let mut sockets = Vec::new();
+    let reader = start_reader()?;
     let sharing = daemon.config.nodes.simulated_per_connection as usize;
     let mut last_connections = None;
     let mut known_size = None;
@@ -120,7 +122,8 @@ pub(super) async fn serve(daemon: &DaemonContext) -> Result<()> {
             let number = lock(&nodes).len();
             let socket = number / sharing % SOCKETS;
             if socket == sockets.len() {
-                sockets.push(Endpoint::listen(&daemon.credentials, (endpoint.address()?.ip(), 0).into())?);
+                let any_port = (endpoint.address()?.ip(), 0).into();
+                sockets.push(Endpoint::listen_apart(&daemon.credentials, any_port, &reader)?);
             }
             let (inputs, received) = mpsc::unbounded_channel();
             last_connections.take_if(|_| number % sharing == 0);
@@ -140,6 +143,17 @@ pub(super) async fn serve(daemon: &DaemonContext) -> Result<()> {
             tokio::spawn(run_agent(node, address.clone(), starting.clone(), inputs, received));
         }
     }
+}
+
+/// Starts the thread that reads the agents' sockets. On the agents' own thread, each socket would get one short turn
+/// among thousands of agents, which would take their unread replies for lost and fall further behind.
+fn start_reader() -> std::io::Result<Handle> {
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    std::thread::Builder::new()
+        .name("sockets".into())
+        .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+    Ok(handle)
 }
 
 /// Answers a call to any of the simulated agents, which all listen on one address.

@@ -37,6 +37,19 @@ fn archive() -> Archive {
     archive
 }
 
+#[test]
+fn a_record_keeps_text_that_looks_like_json_and_leaves_out_what_is_blank() {
+    let tricky = r#"a","user":0,"x":{"nodes":[]}\"#;
+    let job =
+        Job { name: tricky.into(), comment: Some(tricky.into()), run_fraction: Some(Number(0.5)), ..job(1) };
+    for job in [job, Job::default()] {
+        let json =
+            serde_json::to_string(&Attempt { job: job.clone(), events: Vec::new(), is_last: true }).unwrap();
+        assert!(!json.contains("held_nodes"), "{json}");
+        assert_eq!(serde_json::from_str::<Attempt>(&json).unwrap().job, job);
+    }
+}
+
 fn hour(hours: u64) -> Timestamp {
     Timestamp(hours * HOUR * 1000)
 }

@@ -95,7 +95,9 @@ fn a_pass_searches_for_only_a_few_of_one_users_costly_jobs_and_the_rest_take_tur
         world.local.allocator = Allocator::default().with_clock(slow_clock);
         submit_as(&mut world, 1, &whole_nodes(1), "");
         world.launch();
-        let wide = [(); 40].map(|()| submit_as(&mut world, 1, &whole_nodes(2), ""));
+        // Counts of what is free do not rule these jobs out, so each needs a search.
+        let on_busy_node = Flags { requires: "host:node0".parse().unwrap(), ..whole_nodes(1) };
+        let costly = [(); 40].map(|()| submit_as(&mut world, 1, &on_busy_node, ""));
         let small = [1, 2].map(|user| submit_as(&mut world, user, &cores(1), ""));
         let before = READINGS.get();
         assert!(world.schedule());
@@ -104,11 +106,11 @@ fn a_pass_searches_for_only_a_few_of_one_users_costly_jobs_and_the_rest_take_tur
         world.launch();
         assert_eq!(world.job(small[0]).state, State::Running, "{policy}");
         assert!(
-            world.statuses(&wide).iter().all(|reason| reason.starts_with("waiting for resources")),
+            world.statuses(&costly).iter().all(|reason| reason.starts_with("waiting for resources")),
             "{policy}"
         );
         world.run_all();
-        assert_eq!(world.statuses(&wide), ["completed"; 40]);
+        assert_eq!(world.statuses(&costly), ["completed"; 40]);
     }
 }
 

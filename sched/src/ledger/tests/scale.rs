@@ -59,6 +59,7 @@ fn equal_jobs_point_to_one_spec_and_a_snapshot_keeps_every_spec() {
     world.fail_over();
     let after = specs(&world.ledger);
     assert!(before == after);
+    assert!(Arc::ptr_eq(&before[0], &before[NUMBERED_SPECS + 13]), "however many other specs came between");
     for specs in [before, after] {
         assert!(Arc::ptr_eq(&specs[0], &specs[2]) && Arc::ptr_eq(&specs[0].request, &specs[9].request));
     }
