@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use berth_net::api::agents::{Hello, SendReport, StandBy, Watch, Watched, Welcome};
 use berth_net::api::cluster::Upgrade;
+use berth_net::codec::Format;
 use berth_net::{Call, EncodedReply, Incoming, RpcError, lock};
 use berth_sched::agent::Identity;
 use berth_sched::graph::VertexId;
+use berth_sched::job::Attempt;
 use berth_sched::ledger::Ledger;
 use berth_sched::version::Version;
 use tokio::time::Instant;
@@ -30,6 +32,9 @@ const HEARTBEATS_PER_GRACE: u32 = 6;
 /// Orders that only say that a node's last attempt is over wait this long, or a tenth of the heartbeat interval if
 /// that is less. On a full machine the node's next job comes meanwhile, and one reply then serves for both.
 const IDLE_ORDERS_DELAY: Duration = Duration::from_secs(1);
+
+/// Used only to measure the encoded size of orders.
+const MEASURED: Format = Format::new("orders");
 
 impl Actors {
     /// Answers a call from an agent, or from another server's actors or Raft, or one that operates the group.
@@ -120,7 +125,7 @@ impl Actors {
             let has_work = || !self.0.replica.read(|ledger| ledger.is_left_idle(id));
             self.0.waiters.wait(Topic::Node(id), IDLE_ORDERS_DELAY.min(poll_timeout / 10), has_work).await;
         }
-        let sends_orders = changed && self.0.await_turn(id, nodes, poll_end).await;
+        let sends_orders = changed && self.0.await_turn(id, &watch.known, nodes, poll_end).await;
         let read_orders = |ledger: &Ledger| {
             check_admitted(ledger, id, watch.process).map(|()| ledger.orders(id, &watch.known))
         };
@@ -146,10 +151,13 @@ impl Context {
 
     /// Waits for a node's turn to be sent its orders, in a poll that was to last until `poll_end`. Returns false if
     /// the poll must end first, and the agent is to ask again.
-    async fn await_turn(&self, id: VertexId, nodes: usize, poll_end: Instant) -> bool {
+    async fn await_turn(&self, id: VertexId, known: &[Attempt], nodes: usize, poll_end: Instant) -> bool {
+        // The orders are not kept during the wait, since thousands of large ones would take much memory.
+        let measured = MEASURED.measure(&self.replica.read(|ledger| ledger.orders(id, known)));
+        let bytes = measured.map_or(0, |(_, bytes)| bytes);
         let interval = self.heartbeat_interval(id, nodes);
         // An agent lets a reply be late by a quarter of its heartbeat interval.
-        let has_turn = self.deliveries.begin(id, poll_end + interval / 8).await;
+        let has_turn = self.deliveries.begin(id, bytes, poll_end + interval / 8).await;
         // With shorter polls than the others, a node would never come first.
         has_turn || interval < self.poll_timeout(nodes)
     }

@@ -14,6 +14,9 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 /// The most deliveries that are under way at once.
 const MAX_DELIVERIES: usize = 256;
+/// A delivery counts once more for each this many bytes. A wide job's orders name all of its nodes, and so may fill
+/// dozens of packets.
+const BYTES_PER_DELIVERY: usize = 8 << 10;
 /// After this long a delivery stops counting, since its agent may have died.
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -30,9 +33,10 @@ impl Default for Deliveries {
 }
 
 impl Deliveries {
-    /// Waits for a node's turn to be sent its orders, and returns whether that came before `deadline`.
-    pub(crate) async fn begin(&self, node: VertexId, deadline: Instant) -> bool {
-        let Ok(Ok(turn)) = timeout_at(deadline, self.turns.clone().acquire_owned()).await else {
+    /// Waits for a node's turn to be sent orders of this size, and returns whether that came before `deadline`.
+    pub(crate) async fn begin(&self, node: VertexId, bytes: usize, deadline: Instant) -> bool {
+        let count = (1 + bytes / BYTES_PER_DELIVERY).min(MAX_DELIVERIES) as u32;
+        let Ok(Ok(turn)) = timeout_at(deadline, self.turns.clone().acquire_many_owned(count)).await else {
             return false;
         };
         let (end, ended) = oneshot::channel();
@@ -60,15 +64,17 @@ async fn a_delivery_waits_for_an_earlier_one_to_end_or_time_out() {
     let nodes = Vec::from_iter(graph.nodes());
     let deliveries = Deliveries::default();
     let began = Instant::now();
-    let begin = async |position: usize, patience: u64| {
-        let has_turn = deliveries.begin(nodes[position], began + Duration::from_millis(patience)).await;
+    let begin = async |position: usize, bytes: usize, patience: u64| {
+        let has_turn =
+            deliveries.begin(nodes[position], bytes, began + Duration::from_millis(patience)).await;
         (has_turn, began.elapsed().as_millis())
     };
     for position in 0..MAX_DELIVERIES {
-        assert_eq!(begin(position, 2000).await, (true, 0));
+        assert_eq!(begin(position, 100, 2000).await, (true, 0));
     }
     deliveries.end(nodes[0]);
-    assert_eq!(begin(MAX_DELIVERIES, 2000).await, (true, 0));
-    assert_eq!(begin(MAX_DELIVERIES + 1, 100).await, (false, 100));
-    assert_eq!(begin(MAX_DELIVERIES + 2, 2000).await, (true, DELIVERY_TIMEOUT.as_millis()));
+    assert_eq!(begin(MAX_DELIVERIES, BYTES_PER_DELIVERY, 0).await, (false, 0));
+    assert_eq!(begin(MAX_DELIVERIES, 100, 2000).await, (true, 0));
+    assert_eq!(begin(MAX_DELIVERIES + 1, 100, 100).await, (false, 100));
+    assert_eq!(begin(MAX_DELIVERIES + 2, usize::MAX, 2000).await, (true, DELIVERY_TIMEOUT.as_millis()));
 }
