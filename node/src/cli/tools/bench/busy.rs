@@ -36,6 +36,9 @@ const USER_SHARE: f64 = 0.25;
 const WARM_UP: Duration = Duration::from_secs(3);
 const WARM_UP_PER_NODE: Duration = Duration::from_micros(500);
 const SAMPLE_PERIOD: Duration = Duration::from_secs(2);
+/// How long to look for the leader, and the pause between tries.
+const LEADER_TIMEOUT: Duration = Duration::from_secs(60);
+const LEADER_RETRY: Duration = Duration::from_millis(100);
 
 /// One of a user's jobs, before its times are scaled to the machine.
 struct Draft {
@@ -161,10 +164,21 @@ impl Benchmark<'_> {
         Ok((cores.total.0, cores.allocated.0))
     }
 
+    /// The leader's address. A busy server may miss one request for its status, so this asks again.
+    async fn leader_address(&self) -> Result<String> {
+        let began = Instant::now();
+        loop {
+            let status = self.client.status().await?;
+            if let Some(leader) = status.servers.iter().find(|server| Some(server.id) == status.leader) {
+                return Ok(leader.address.to_string());
+            }
+            ensure!(began.elapsed() < LEADER_TIMEOUT, "no server leads");
+            sleep(LEADER_RETRY).await;
+        }
+    }
+
     async fn read_leader(&self) -> Result<(ProcessStats, Measurements)> {
-        let status = self.client.status().await?;
-        let leader = status.servers.iter().find(|server| Some(server.id) == status.leader);
-        let peer = self.client.dialer().server(&leader.context("no server leads")?.address);
+        let peer = self.client.dialer().server(&self.leader_address().await?);
         Ok((
             peer.call(&ShowProcessStats, COST_TIMEOUT).await?,
             peer.call(&ShowMeasurements(()), COST_TIMEOUT).await?,
