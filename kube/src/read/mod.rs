@@ -176,11 +176,18 @@ pub(crate) fn namespace(metadata: ObjectMeta) -> Namespace {
         names.filter(|name| !name.is_empty()).map(str::to_owned).collect()
     };
     let user = annotations.get(USER).map(|uid| uid.trim().parse().map(Uid)).transpose();
-    let mapping = match user {
-        Ok(user) => Ok(Arc::new(NamespaceMapping { queues: list(QUEUES), accounts: list(ACCOUNTS), user })),
-        Err(_) => Err(format!("the annotation {USER} of its namespace must be a uid, such as 1000")),
+    let own_keys = Vec::from_iter(annotations.keys().filter(|key| key.starts_with("berth/")));
+    let unknown = own_keys.iter().find(|key| ![QUEUES, ACCOUNTS, USER].contains(&key.as_str()));
+    let mapping = match (unknown, user) {
+        (Some(key), _) => Err(format!(
+            "its namespace has the annotation {key}, which is not {QUEUES}, {ACCOUNTS} or {USER}"
+        )),
+        (None, Err(_)) => Err(format!("the annotation {USER} of its namespace must be a uid, such as 1000")),
+        (None, Ok(user)) => {
+            Ok(Arc::new(NamespaceMapping { queues: list(QUEUES), accounts: list(ACCOUNTS), user }))
+        }
     };
-    let is_mapped = [QUEUES, ACCOUNTS, USER].iter().any(|key| annotations.contains_key(*key));
+    let is_mapped = !own_keys.is_empty();
     Namespace { labels: metadata.labels.unwrap_or_default(), mapping: is_mapped.then_some(mapping) }
 }
 

@@ -206,6 +206,8 @@ fn a_pod_cannot_get_around_queues_by_naming_none_or_a_second_or_by_growing() {
     world.set(Kind::Namespaces, "x", annotated("berth/queues", "lab,default"));
     world.set(Kind::Namespaces, "y", json!({}));
     world.add_with("silent", 1, json!({"metadata": {"namespace": "y"}}));
+    world.set(Kind::Namespaces, "z", annotated("berth/queue", "lab"));
+    world.add_with("unmapped", 1, json!({"metadata": {"namespace": "z"}}));
     world.add_with("typo", 1, annotated("berth/queu", "lab"));
     world.add_gang("g", 2, 1, |number| annotated("berth/queue", ["lab", "default"][number]));
     world.add_with("grows", 1, json!({}));
@@ -216,6 +218,7 @@ fn a_pod_cannot_get_around_queues_by_naming_none_or_a_second_or_by_growing() {
     for (pod, words) in [
         ("silent", "may not use queue `default`"),
         ("typo", "the annotation berth/queu"),
+        ("unmapped", "its namespace has the annotation berth/queue,"),
         ("g0", "different values for berth/queue"),
         ("late", "with 4 in use"),
     ] {
