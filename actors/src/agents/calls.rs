@@ -5,11 +5,9 @@ use std::time::Duration;
 
 use berth_net::api::agents::{Hello, SendReport, StandBy, Watch, Watched, Welcome};
 use berth_net::api::cluster::Upgrade;
-use berth_net::codec::Format;
 use berth_net::{Call, EncodedReply, Incoming, RpcError, lock};
 use berth_sched::agent::Identity;
 use berth_sched::graph::VertexId;
-use berth_sched::job::Attempt;
 use berth_sched::ledger::Ledger;
 use berth_sched::version::Version;
 use tokio::time::Instant;
@@ -32,9 +30,6 @@ const HEARTBEATS_PER_GRACE: u32 = 6;
 /// Orders that only say that a node's last attempt is over wait this long, or a tenth of the heartbeat interval if
 /// that is less. On a full machine the node's next job comes meanwhile, and one reply then serves for both.
 const IDLE_ORDERS_DELAY: Duration = Duration::from_secs(1);
-
-/// Used only to measure the encoded size of orders.
-const MEASURED: Format = Format::new("orders");
 
 impl Actors {
     /// Answers a call from an agent, or from another server's actors or Raft, or one that operates the group.
@@ -103,9 +98,10 @@ impl Actors {
             // Boxed, it takes no memory during the long wait below.
             Box::pin(self.0.replica.wait_until_applied(watch.min_index, MIN_POLL_TIMEOUT)).await?;
         }
-        let (id, nodes) = self.0.replica.read(|ledger| {
+        let (id, nodes, interval) = self.0.replica.read(|ledger| {
             let id = ledger.node_id(&watch.node)?;
-            check_admitted(ledger, id, watch.process).map(|()| (id, ledger.nodes().len()))
+            check_admitted(ledger, id, watch.process)?;
+            Ok::<_, RpcError>((id, ledger.nodes().len(), self.0.heartbeat_interval(ledger, id)))
         })?;
         self.0.deliveries.end(id);
         let index = if watch.current { watch.min_index } else { 0 };
@@ -115,25 +111,38 @@ impl Actors {
         let changed = |ledger: &Ledger| {
             !watch.current || ledger.nodes().get(&id).is_some_and(|node| node.version() > watch.min_index)
         };
-        let noted = lock(&self.0.heartbeats).heard(id, heartbeat);
+        let noted = lock(&self.0.heartbeats).heard(id, heartbeat, interval);
         if noted.is_err() && !self.0.replica.read(changed) {
             noted?;
         }
         let changed =
             self.0.waiters.wait(Topic::Node(id), poll_timeout, || self.0.replica.read(changed)).await;
-        if changed && watch.current && !watch.known.is_empty() {
-            let has_work = || !self.0.replica.read(|ledger| ledger.is_left_idle(id));
-            self.0.waiters.wait(Topic::Node(id), IDLE_ORDERS_DELAY.min(poll_timeout / 10), has_work).await;
+        let has_work = || !self.0.replica.read(|ledger| ledger.is_left_idle(id));
+        if changed && watch.current && !watch.known.is_empty() && !has_work() {
+            let delay = IDLE_ORDERS_DELAY.min(poll_timeout / 10);
+            self.0.waiters.wait(Topic::Node(id), delay, has_work).await;
         }
-        let sends_orders = changed && self.0.await_turn(id, &watch.known, nodes, poll_end).await;
-        let read_orders = |ledger: &Ledger| {
-            check_admitted(ledger, id, watch.process).map(|()| ledger.orders(id, &watch.known))
-        };
-        let orders = if sends_orders { self.0.replica.read(read_orders)? } else { None };
+        let mut sends_orders = changed;
+        if changed {
+            // The orders are built only after the wait, since thousands of large ones would take much memory.
+            let bytes = self.0.replica.read(|ledger| ledger.orders_bytes(id, &watch.known));
+            // An agent lets a reply be late by at least a quarter of its heartbeat interval.
+            let has_turn = self.0.deliveries.begin(id, bytes, poll_end + interval / 8).await;
+            // With shorter polls than the others, a node would never come first.
+            sends_orders = has_turn || interval < self.0.poll_timeout(nodes);
+        }
+        let (orders, next_interval) = self.0.replica.read(|ledger| {
+            let mut orders = None;
+            if sends_orders {
+                check_admitted(ledger, id, watch.process)?;
+                orders = ledger.orders(id, &watch.known);
+            }
+            Ok::<_, RpcError>((orders, self.0.heartbeat_interval(ledger, id)))
+        })?;
         let confirmed = lock(&self.0.heartbeats).confirmed(id, watch.process);
         Ok(Watched {
             orders,
-            poll_timeout: self.0.heartbeat_interval(id, nodes),
+            poll_timeout: next_interval,
             membership_version: self.0.replica.membership_index(),
             confirmed,
         })
@@ -149,26 +158,11 @@ impl Context {
             .min(self.config.nodes.grace / HEARTBEATS_PER_GRACE)
     }
 
-    /// Waits for a node's turn to be sent its orders, in a poll that was to last until `poll_end`. Returns false if
-    /// the poll must end first, and the agent is to ask again.
-    async fn await_turn(&self, id: VertexId, known: &[Attempt], nodes: usize, poll_end: Instant) -> bool {
-        // The orders are not kept during the wait, since thousands of large ones would take much memory.
-        let measured = MEASURED.measure(&self.replica.read(|ledger| ledger.orders(id, known)));
-        let bytes = measured.map_or(0, |(_, bytes)| bytes);
-        let interval = self.heartbeat_interval(id, nodes);
-        // An agent lets a reply be late by a quarter of its heartbeat interval.
-        let has_turn = self.deliveries.begin(id, bytes, poll_end + interval / 8).await;
-        // With shorter polls than the others, a node would never come first.
-        has_turn || interval < self.poll_timeout(nodes)
-    }
-
     /// The interval between one node's heartbeats. It is shorter than the others' while its jobs have a short grace.
-    fn heartbeat_interval(&self, id: VertexId, nodes: usize) -> Duration {
-        let own_grace = self.replica.read(|ledger| {
-            let lease = ledger.nodes().get(&id).and_then(|node| ledger.shortest_lease(node));
-            lease.into_iter().chain(ledger.short_grace(id)).min()
-        });
+    fn heartbeat_interval(&self, ledger: &Ledger, id: VertexId) -> Duration {
+        let lease = ledger.nodes().get(&id).and_then(|node| ledger.shortest_lease(node));
+        let own_grace = lease.into_iter().chain(ledger.short_grace(id)).min();
         let own_interval = own_grace.map_or(MAX_POLL_TIMEOUT, |grace| grace / HEARTBEATS_PER_GRACE);
-        self.poll_timeout(nodes).min(own_interval)
+        self.poll_timeout(ledger.nodes().len()).min(own_interval)
     }
 }

@@ -15,11 +15,13 @@ use crate::runtime::envelope::{Confirmed, Heartbeats};
 
 /// How often a server sends the heartbeats that it has gathered to the leader.
 pub(crate) const PERIOD: Duration = Duration::from_millis(100);
-pub(super) const TIMEOUT: Duration = Duration::from_millis(300);
-/// How long a server may fail to reach a leader before it refuses heartbeats, so that its agents move to
-/// another server. With the default `raft.heartbeat` an election takes about half as long, and so moves no
+/// The least time that the leader has to answer. In a large cluster it has a quarter of the heartbeat interval: a
+/// message that timed out is sent again with those that came meanwhile, and would keep a slow leader slow.
+pub(super) const MIN_TIMEOUT: Duration = Duration::from_millis(300);
+/// How long a server may wait for a leader's answer before it refuses heartbeats, so that its agents move to
+/// another server. With the default `raft.heartbeat` an election takes less than half as long, and so moves no
 /// agent. With one of over 100 ms, an election can outlast it.
-const MAX_CUT_OFF: Duration = Duration::from_secs(1);
+const MIN_CUT_OFF: Duration = Duration::from_millis(1200);
 
 /// One `Watch` call of an agent, which is its heartbeat.
 #[derive(Clone, Copy)]
@@ -38,7 +40,8 @@ pub(crate) struct HeartbeatBuffer {
     heard: BTreeMap<VertexId, Heartbeat>,
     /// For each node, the last heartbeat that the leader accepted as a renewal of the node's leases.
     confirmed: BTreeMap<VertexId, Heartbeat>,
-    failing_since: Option<Instant>,
+    /// When this server first sent the heartbeats that no leader has answered yet.
+    unanswered_since: Option<Instant>,
 }
 
 impl HeartbeatBuffer {
@@ -50,12 +53,18 @@ impl HeartbeatBuffer {
             .map(|heartbeat| heartbeat.sent)
     }
 
-    /// Keeps a heartbeat for the next message to the leader. Fails if no leader has been reached for
-    /// `MAX_CUT_OFF`.
-    pub(crate) fn heard(&mut self, node: VertexId, heartbeat: Heartbeat) -> Result<(), RpcError> {
+    /// Keeps a heartbeat for the next message to the leader. Fails if no leader has answered for [`MIN_CUT_OFF`], and
+    /// for half of the node's heartbeat `interval`. A short stall of the leader would otherwise send all agents of a
+    /// large cluster to other servers at once.
+    pub(crate) fn heard(
+        &mut self,
+        node: VertexId,
+        heartbeat: Heartbeat,
+        interval: Duration,
+    ) -> Result<(), RpcError> {
         self.heard.insert(node, heartbeat);
-        match self.failing_since {
-            Some(since) if since.elapsed() > MAX_CUT_OFF => {
+        match self.unanswered_since {
+            Some(since) if since.elapsed() > MIN_CUT_OFF.max(interval / 2) => {
                 Err(RpcError::unavailable("this server cannot reach a leader"))
             }
             _ => Ok(()),
@@ -70,31 +79,54 @@ pub(crate) async fn relay(context: &Context) {
         tokio::time::sleep(PERIOD).await;
         let heard = std::mem::take(&mut lock(&context.heartbeats).heard);
         if heard.is_empty() {
-            lock(&context.heartbeats).failing_since = None;
+            lock(&context.heartbeats).unanswered_since = None;
             continue;
         }
+        lock(&context.heartbeats).unanswered_since.get_or_insert_with(Instant::now);
         let call = Heartbeats {
             nodes: heard.keys().copied().collect(),
             versions: heard.values().map(|heartbeat| heartbeat.version).collect(),
             agents: heard.values().map(|heartbeat| (heartbeat.process, heartbeat.index)).collect(),
         };
-        let sent = match context.replica.status().leader {
-            // The outer timeout also covers a message to this server itself: a leader that has lost its
-            // quorum may be stuck in a proposal, and then does not answer.
-            Some(leader) => timeout(TIMEOUT, context.send(leader, call, TIMEOUT))
-                .await
-                .unwrap_or(Err(RpcError::NotLeader)),
-            None => Err(RpcError::NotLeader),
-        };
+        let sent = send(context, call).await;
         let mut heartbeats = lock(&context.heartbeats);
         if let Ok(Confirmed(renewals)) = sent {
             let confirmed = heard.into_iter().zip(renewals).filter(|(_, is_confirmed)| *is_confirmed);
             heartbeats.confirmed.extend(confirmed.map(|(heartbeat, _)| heartbeat));
-            heartbeats.failing_since = None;
+            heartbeats.unanswered_since = None;
         } else {
             let later = std::mem::replace(&mut heartbeats.heard, heard);
             heartbeats.heard.extend(later);
-            heartbeats.failing_since.get_or_insert_with(Instant::now);
         }
+    }
+}
+
+/// Sends heartbeats to the leader. It gives up as soon as that server no longer leads.
+async fn send(context: &Context, call: Heartbeats) -> Result<Confirmed, RpcError> {
+    let interval = context.poll_timeout(context.replica.read(|ledger| ledger.nodes().len()));
+    let patience = MIN_TIMEOUT.max(interval / 4);
+    let mut known = context.leader.subscribe();
+    let leader = known.borrow_and_update().ok_or(RpcError::NotLeader)?;
+    tokio::select! {
+        biased;
+        // The outer timeout also covers a message to this server itself: a leader that has lost its quorum may be
+        // stuck in a proposal, and then does not answer.
+        reply = timeout(patience, context.send(leader, call, patience)) => reply.unwrap_or(Err(RpcError::NotLeader)),
+        _ = known.wait_for(|known| *known != Some(leader)) => Err(RpcError::NotLeader),
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_silent_leader_first_sends_away_the_agents_with_short_intervals() {
+    let heartbeat =
+        Heartbeat { version: Version::NEWEST, process: Uuid::nil(), index: 0, sent: Uptime(Duration::ZERO) };
+    let mut buffer = HeartbeatBuffer { unanswered_since: Some(Instant::now()), ..HeartbeatBuffer::default() };
+    for (seconds, expected) in [(1, [true, true]), (1, [false, true]), (4, [false, false])] {
+        tokio::time::advance(Duration::from_secs(seconds)).await;
+        let intervals = [200, 10_000].map(Duration::from_millis);
+        assert_eq!(
+            intervals.map(|interval| buffer.heard(VertexId::ROOT, heartbeat, interval).is_ok()),
+            expected
+        );
     }
 }

@@ -31,7 +31,10 @@ impl Drop for OpenPoll<'_> {
 impl Context {
     /// Answers an agent's poll. Once the agent's server has died, an agent with new orders is told at once.
     /// The others are told over a quarter of the heartbeat interval, so that they do not hold up those.
-    pub(crate) async fn stand_by(&self, StandBy { node, server }: StandBy) -> Result<bool, RpcError> {
+    pub(crate) async fn stand_by(
+        &self,
+        StandBy { node, server, poll_timeout }: StandBy,
+    ) -> Result<bool, RpcError> {
         let (id, nodes) =
             self.replica.read(|ledger| ledger.node_id(&node).map(|id| (id, ledger.nodes().len())))?;
         self.replica.measurements().standbys += 1;
@@ -40,7 +43,9 @@ impl Context {
         let death = async {
             dead_servers.wait_for(|dead| dead.contains_key(&server)).await.ok()?.get(&server).copied()
         };
-        let Ok(Some(since)) = timeout(StandBy::POLL_TIMEOUT, death).await else { return Ok(false) };
+        let Ok(Some(since)) = timeout(poll_timeout.min(StandBy::MAX_POLL_TIMEOUT), death).await else {
+            return Ok(false);
+        };
 
         let turn = (self.poll_timeout(nodes) / 4).mul_f64((id.index() % 997) as f64 / 997.0);
         let has_new_orders =
@@ -75,7 +80,7 @@ impl Context {
         tokio::select! {
             biased;
             _ = leader.changed() => None,
-            reply = timeout(heartbeats::TIMEOUT, self.send(asked, LiveServers(()), heartbeats::TIMEOUT)) => Some(reply.ok()?.ok()?.0),
+            reply = timeout(heartbeats::MIN_TIMEOUT, self.send(asked, LiveServers(()), heartbeats::MIN_TIMEOUT)) => Some(reply.ok()?.ok()?.0),
         }
     }
 

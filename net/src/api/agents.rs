@@ -116,11 +116,13 @@ pub struct StandBy {
     pub node: String,
     /// The address of the server that the agent uses.
     pub server: String,
+    /// How long the standby waits before it replies `false`.
+    pub poll_timeout: Duration,
 }
 
 impl StandBy {
-    /// How long the standby waits before it replies `false`.
-    pub const POLL_TIMEOUT: Duration = Duration::from_secs(45);
+    /// The longest that a standby waits. It is less than the two minutes after which a silent connection is closed.
+    pub const MAX_POLL_TIMEOUT: Duration = Duration::from_secs(105);
 }
 
 call!(StandBy, "stand-by" -> bool, by role if call => role.speaks_for(&call.node));

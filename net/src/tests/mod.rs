@@ -99,6 +99,41 @@ fn a_restarted_server_resets_each_of_its_many_old_connections() {
     assert_eq!(errors.filter(|error| error.ends_with("timed out")).count(), 0);
 }
 
+#[test]
+fn a_patient_caller_keeps_a_silent_connection_that_another_replaces() {
+    let site = Site::new();
+    let runtime = || tokio::runtime::Runtime::new().unwrap();
+    let old = runtime();
+    let callers = runtime();
+    let address = old.block_on(async { site.serve(Role::Server(1)) });
+    let outgoing =
+        || callers.block_on(async { Endpoint::outgoing(&site.credentials(Role::Server(2))).unwrap() });
+    let endpoints = [outgoing(), outgoing()];
+    let [patient, usual] = endpoints.each_ref().map(|endpoint| endpoint.polled_server(&address));
+    patient.transport.set_patience(10 * TIMEOUT);
+    let echo = Echo("hi".into());
+    for peer in [&patient, &usual] {
+        callers.block_on(peer.call(&echo, TIMEOUT)).unwrap();
+    }
+    drop(old);
+    let silent = std::net::UdpSocket::bind(&address).unwrap();
+    silent.set_nonblocking(true).unwrap();
+    let mut packet = [0; 2048];
+    let first_to_connect = loop {
+        match silent.recv_from(&mut packet) {
+            // These bits mark QUIC's Initial packet, which begins a handshake.
+            Ok((_, from)) if packet[0] & 0xb0 == 0x80 => break from,
+            Ok(_) => {}
+            Err(_) => {
+                for peer in [&patient, &usual] {
+                    callers.block_on(peer.call(&echo, Duration::from_millis(100))).unwrap_err();
+                }
+            }
+        }
+    };
+    assert_eq!(first_to_connect.port(), endpoints[1].address().unwrap().port());
+}
+
 #[tokio::test]
 async fn a_role_may_make_only_its_own_calls() {
     let site = Site::new();

@@ -46,7 +46,11 @@ impl Endpoint {
 
     /// Binds an endpoint as [`Self::listen`] does, but has another runtime read its socket. Packets are then taken in
     /// however many connections are waiting to run.
-    pub fn listen_apart(credentials: &Credentials, address: SocketAddr, reader: &Handle) -> io::Result<Self> {
+    pub fn listen_with_reader(
+        credentials: &Credentials,
+        address: SocketAddr,
+        reader: &Handle,
+    ) -> io::Result<Self> {
         let runtime = Handle::current();
         let _in_reader = reader.enter();
         Ok(Self { runtime, ..Self::listen(credentials, address)? })

@@ -15,6 +15,9 @@ pub trait Transport: Send + Sync {
 
     /// Closes the connection, if there is one, once its calls have ended.
     fn disconnect(&self) {}
+
+    /// Has a connection or a handshake given up only after this much silence, if that is longer than usual.
+    fn set_patience(&self, _: Duration) {}
 }
 
 /// Makes a [`Peer`] for the server or the agent at an address. Nothing connects until the first call.

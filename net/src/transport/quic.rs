@@ -12,11 +12,10 @@ use super::tls::{KeepAlive, caller_config};
 use super::{Endpoint, Peer, RpcError, Transport, no_answer};
 use crate::lock;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-/// A connection on which nothing has arrived for this long is replaced. A killed peer sends nothing, and
-/// QUIC's retransmissions back off, so a new connection reaches the restarted peer sooner than the old one
-/// would fail.
-const MAX_SILENCE: Duration = Duration::from_secs(2);
+/// A connection on which nothing has arrived for this long is replaced, and a handshake is given up. A killed peer
+/// sends nothing, and QUIC's retransmissions back off, so a new connection reaches the restarted peer sooner than the
+/// old one would fail.
+const MIN_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The [`Transport`] that sends each call on a QUIC stream of its own.
 pub(crate) struct Quic(Arc<Inner>);
@@ -28,6 +27,8 @@ struct Inner {
     /// The name that the peer's certificate must carry, which says whether it is a server or an agent.
     tls_name: &'static str,
     keep_alive: KeepAlive,
+    /// [`MIN_PATIENCE`], or the longer time that the caller has set.
+    patience: Mutex<Duration>,
     /// `None` until the first call.
     link: Mutex<Option<Link>>,
 }
@@ -43,7 +44,7 @@ struct Link {
 
 impl Link {
     /// Whether the connection is worth using for another call. A handshake that is under way counts as alive.
-    fn is_alive(&mut self) -> bool {
+    fn is_alive(&mut self, patience: Duration) -> bool {
         match self.connection.clone().now_or_never() {
             None => true,
             Some(Err(_)) => false,
@@ -53,7 +54,7 @@ impl Link {
                     self.packets_received = packets;
                     self.last_active = Instant::now();
                 }
-                connection.close_reason().is_none() && self.last_active.elapsed() < MAX_SILENCE
+                connection.close_reason().is_none() && self.last_active.elapsed() < patience
             }
         }
     }
@@ -67,6 +68,10 @@ impl Transport for Quic {
     fn disconnect(&self) {
         *lock(&self.0.link) = None;
     }
+
+    fn set_patience(&self, patience: Duration) {
+        *lock(&self.0.patience) = patience.max(MIN_PATIENCE);
+    }
 }
 
 impl Quic {
@@ -76,8 +81,14 @@ impl Quic {
         tls_name: &'static str,
         keep_alive: KeepAlive,
     ) -> Peer {
-        let inner =
-            Inner { endpoint, address: address.to_owned(), tls_name, keep_alive, link: Mutex::new(None) };
+        let inner = Inner {
+            endpoint,
+            address: address.to_owned(),
+            tls_name,
+            keep_alive,
+            patience: Mutex::new(MIN_PATIENCE),
+            link: Mutex::new(None),
+        };
         Peer::new(address, Self(Arc::new(inner)))
     }
 
@@ -100,8 +111,9 @@ impl Quic {
 
     /// The current connection, or a new one if there is none that is alive.
     fn connection(&self) -> Shared<BoxFuture<'static, Result<Connection, RpcError>>> {
+        let patience = *lock(&self.0.patience);
         let mut link = lock(&self.0.link);
-        link.take_if(|link| !link.is_alive());
+        link.take_if(|link| !link.is_alive(patience));
         let link = link.get_or_insert_with(|| {
             // The handshake runs on its own task, so that it goes on even if its first caller times out.
             let task = self.0.endpoint.runtime.spawn(self.0.clone().connect());
@@ -128,7 +140,8 @@ impl Inner {
             let connecting = connecting.map_err(|error| self.unavailable(error))?;
             connecting.await.map_err(|error| self.closed(&error))
         };
-        let connected = tokio::time::timeout(CONNECT_TIMEOUT, connect).await;
+        let patience = *lock(&self.patience);
+        let connected = tokio::time::timeout(patience, connect).await;
         connected.unwrap_or_else(|_| Err(no_answer(&self.address)))
     }
 

@@ -20,7 +20,7 @@ const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(3);
 /// A connection is closed after this many milliseconds of silence. Of its two ends' timeouts, the shorter
 /// applies.
 const IDLE_TIMEOUT: u32 = 10_000;
-const IDLE_TIMEOUT_WITH_POLLS: u32 = 60_000;
+const IDLE_TIMEOUT_WITH_POLLS: u32 = 120_000;
 /// An agent repeats its first packet after three times this long. Many agents may be connecting at once.
 const INITIAL_RTT_WITH_POLLS: Duration = Duration::from_millis(50);
 

@@ -216,19 +216,6 @@ impl Progress {
     }
 }
 
-impl Launch {
-    /// Roughly how many bytes this launch takes in a message.
-    pub(crate) fn weight(&self) -> usize {
-        let words =
-            self.spec.tasks.iter().flat_map(|task| &task.command).chain([&self.spec.cwd, &self.nodelist]);
-        let variables = self.environment.iter().map(|(name, value)| name.len() + value.len());
-        let text_bytes: usize = words.map(String::len).chain(variables).map(|bytes| bytes + 2).sum();
-        let slurm_bytes: usize =
-            self.slurm_variables.iter().map(|(name, value)| name.len() + value.len()).sum();
-        text_bytes + slurm_bytes + self.environment.script.len() + 1024
-    }
-}
-
 /// An attempt's SSD share in one rack, as a node of that rack sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ssd {

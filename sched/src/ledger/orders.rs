@@ -11,6 +11,8 @@ use crate::job::{Attempt, State};
 /// Once the launch details in one set of orders exceed this many bytes, the rest are left for the agent's
 /// next request. This keeps the orders within one network frame.
 const MAX_LAUNCH_BYTES: usize = 1 << 20;
+/// About how many bytes of any job's launch details are not the user's text or the list of nodes.
+const FIXED_LAUNCH_BYTES: usize = 1 << 10;
 
 impl Ledger {
     /// The whole desired state of a node, or `None` if there is no such node. Launch details are left out for
@@ -27,7 +29,7 @@ impl Ledger {
                 if launch_bytes > MAX_LAUNCH_BYTES {
                     partial = true;
                 } else if let Some(launch) = self.launch(job, id) {
-                    launch_bytes += launch.weight();
+                    launch_bytes += self.launch_bytes(job);
                     order.launch = Some(Box::new(launch));
                 }
             }
@@ -55,6 +57,24 @@ impl Ledger {
             must_reboot: node.must_reboot(),
             witnesses: self.witnesses_for(node),
         })
+    }
+
+    /// Roughly how many bytes of launch details a node's orders have, for an agent that knows the attempts in `known`.
+    pub fn orders_bytes(&self, id: VertexId, known: &[Attempt]) -> usize {
+        let attempts = self.nodes.get(&id).into_iter().flat_map(|node| &node.attempts);
+        let jobs = attempts
+            .filter(|attempt| !known.contains(attempt))
+            .filter_map(|attempt| self.active.get(&attempt.job));
+        jobs.map(|job| self.launch_bytes(job)).sum()
+    }
+
+    /// Roughly how many bytes a job's launch details take in a message.
+    fn launch_bytes(&self, job: &Job) -> usize {
+        let nodelist = job.active.as_deref().map_or(0, |active| active.nodelist.len());
+        // Two of Slurm's variables repeat the list.
+        let copies = if job.spec.speaks_slurm { 3 } else { 1 };
+        let environment = self.environments.get(job.environment).map_or(0, |environment| environment.bytes());
+        FIXED_LAUNCH_BYTES + job.spec.text_bytes() + environment + copies * nodelist
     }
 
     /// Whether a node is up and its orders have nothing for its agent to do, apart from forgetting past attempts.

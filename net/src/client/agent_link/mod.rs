@@ -3,6 +3,7 @@
 
 mod standby;
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -21,7 +22,7 @@ use crate::{Call, Dialer, Peer, RpcError, lock};
 const MIN_SLACK: Duration = Duration::from_millis(250);
 /// How long the current server has to deliver orders once the leader has said that there are some.
 const WAKE_SLACK: Duration = Duration::from_millis(20);
-/// The timeout of a report, and the longest timeout of any other call but a heartbeat.
+/// The least timeout of a report, and the longest timeout of any other call but a heartbeat.
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 /// The pause before the first retry. Each later pause is twice as long.
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
@@ -45,6 +46,8 @@ pub struct AgentLink {
     heartbeat_interval: Mutex<Duration>,
     /// The config's `nodes.grace`: how long the node may be silent before it counts as lost.
     grace: Duration,
+    /// Whether a poll is open at a standby.
+    has_standby: AtomicBool,
     last_wake: watch::Sender<Wake>,
     /// The latest [`Watched::membership_version`].
     membership_version: watch::Sender<u64>,
@@ -78,6 +81,7 @@ impl AgentLink {
             current: watch::Sender::new(hash as usize),
             heartbeat_interval: Mutex::default(),
             grace: config.nodes.grace,
+            has_standby: AtomicBool::new(false),
             last_wake: watch::Sender::default(),
             membership_version: watch::Sender::new(0),
             inputs,
@@ -103,6 +107,15 @@ impl AgentLink {
         };
         if !addresses.is_empty() {
             *servers = addresses.iter().map(peer).collect();
+        }
+    }
+
+    /// Notes the heartbeat interval, and keeps connections through a silence of that length. If thousands of agents
+    /// replaced theirs whenever a busy server was late, the handshakes would keep it late for good.
+    fn set_heartbeat_interval(&self, interval: Duration) {
+        *lock(&self.heartbeat_interval) = interval;
+        for server in lock(&self.servers).iter() {
+            server.transport.set_patience(interval);
         }
     }
 
@@ -138,7 +151,7 @@ impl AgentLink {
         loop {
             match self.call(&call).await {
                 Ok(welcome) => {
-                    *lock(&self.heartbeat_interval) = welcome.poll_timeout;
+                    self.set_heartbeat_interval(welcome.poll_timeout);
                     return Ok(welcome);
                 }
                 Err(RpcError::NotAdmitted(why)) => {
@@ -173,6 +186,15 @@ impl AgentLink {
         let least = MIN_SLACK.max(*lock(&self.heartbeat_interval) / 4);
         let factor = (1 + failures / self.server_count()).min(20);
         (least * factor).min(self.grace / 4).max(least)
+    }
+
+    /// How late the reply to a heartbeat may be. An agent with a standby is told if its server dies, so it waits a whole
+    /// heartbeat interval at first. Leaving a server that is only busy would add to its load and to the others'.
+    fn heartbeat_slack(&self, failures: u32) -> Duration {
+        if failures == 0 && self.has_standby.load(Ordering::Relaxed) {
+            return *lock(&self.heartbeat_interval);
+        }
+        self.slack(failures)
     }
 
     /// The timeout of a call that the server may have to forward to the leader. It is four times the slack,
@@ -260,7 +282,7 @@ impl AgentLink {
             };
             let reply = tokio::select! {
                 biased;
-                reply = server.call(&call, call.poll_timeout + self.slack(failures)) => reply,
+                reply = server.call(&call, call.poll_timeout + self.heartbeat_slack(failures)) => reply,
                 () = orders_are_overdue => {
                     self.move_to_waker();
                     // Any orders exist already, so the next call need not wait for them, and can time out
@@ -278,7 +300,7 @@ impl AgentLink {
                     failures = 0;
                     pause = FIRST_PAUSE;
                     call.poll_timeout = poll_timeout;
-                    *lock(&self.heartbeat_interval) = poll_timeout;
+                    self.set_heartbeat_interval(poll_timeout);
                     self.membership_version.send_if_modified(|known| {
                         let has_changed = *known != membership_version;
                         *known = membership_version;
@@ -331,8 +353,9 @@ impl AgentLink {
             let call = SendReport { node: self.node.clone(), report };
             moved.mark_unchanged();
             let server = self.current_server();
+            let timeout = CALL_TIMEOUT.max(*lock(&self.heartbeat_interval) / 2);
             let is_acknowledged = tokio::select! {
-                reply = server.call(&call, CALL_TIMEOUT) => reply.is_ok(),
+                reply = server.call(&call, timeout) => reply.is_ok(),
                 // Another call has given up on this server, so do not wait for it here either.
                 _ = moved.changed() => false,
             };
@@ -349,12 +372,28 @@ impl AgentLink {
     }
 }
 
+#[cfg(test)]
+fn link_with_grace(grace: &str) -> AgentLink {
+    let config =
+        format!("credentials = ''\nservers = [{{ id = 1, address = 'a:1' }}]\nnodes.grace = '{grace}'");
+    let config = Config::parse(&config, "".as_ref()).unwrap();
+    let nowhere = crate::client::relay::Relayed::new("".into());
+    AgentLink::new(&nowhere, &config, "node0", mpsc::unbounded_channel().0)
+}
+
 #[tokio::test]
 async fn after_a_long_outage_one_lost_call_does_not_use_up_the_grace() {
-    let config = "credentials = ''\nservers = [{ id = 1, address = 'a:1' }]\nnodes.grace = '3s'";
-    let config = Config::parse(config, "".as_ref()).unwrap();
-    let nowhere = crate::client::relay::Relayed::new("".into());
-    let link = AgentLink::new(&nowhere, &config, "node0", mpsc::unbounded_channel().0);
+    let link = link_with_grace("3s");
     assert_eq!([0, 1, 1000].map(|failures| link.slack(failures).as_millis()), [250, 500, 750]);
     assert_eq!([0, 1000].map(|failures| link.call_timeout(failures).as_millis()), [750, 750]);
+}
+
+#[tokio::test]
+async fn only_an_agent_with_a_standby_waits_a_whole_interval_for_a_late_reply() {
+    let link = link_with_grace("60s");
+    *lock(&link.heartbeat_interval) = Duration::from_secs(10);
+    let slacks = || [0, 1].map(|failures| link.heartbeat_slack(failures).as_millis());
+    assert_eq!(slacks(), [2500, 5000]);
+    link.has_standby.store(true, Ordering::Relaxed);
+    assert_eq!(slacks(), [10_000, 5000]);
 }

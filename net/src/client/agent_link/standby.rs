@@ -5,6 +5,7 @@
 //! more.
 
 use std::convert::Infallible;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tokio::time::sleep;
@@ -15,6 +16,9 @@ use crate::{Peer, lock};
 
 /// With heartbeats at least this often, an agent notices a server's death soon enough by itself.
 const SHORT_INTERVAL: Duration = Duration::from_millis(500);
+/// A poll at the standby lasts for about this many heartbeat intervals, so that it adds little to the servers' load.
+const HEARTBEATS_PER_POLL: u32 = 4;
+const MIN_POLL_TIMEOUT: Duration = Duration::from_secs(45);
 /// How often an agent without a standby looks whether it needs one.
 const RECHECK: Duration = Duration::from_secs(5);
 
@@ -40,6 +44,7 @@ impl AgentLink {
             sleep(interval.mul_f64(f64::from(self.hash >> 16) / 65_536.0)).await;
             moved.mark_unchanged();
             let standby = self.choose_standby(failures);
+            self.has_standby.store(true, Ordering::Relaxed);
             tokio::select! {
                 biased;
                 _ = moved.changed() => {}
@@ -53,6 +58,7 @@ impl AgentLink {
                     }
                 }
             }
+            self.has_standby.store(false, Ordering::Relaxed);
         }
     }
 
@@ -67,9 +73,12 @@ impl AgentLink {
     /// Returns true once the standby says that the current server has died, or false if the standby fails.
     async fn poll_standby(&self, standby: &Peer) -> bool {
         loop {
-            let call =
-                StandBy { node: self.node.clone(), server: self.current_server().address().to_owned() };
-            match standby.call(&call, StandBy::POLL_TIMEOUT + CALL_TIMEOUT).await {
+            let interval = *lock(&self.heartbeat_interval);
+            let poll_timeout =
+                (HEARTBEATS_PER_POLL * interval).clamp(MIN_POLL_TIMEOUT, StandBy::MAX_POLL_TIMEOUT);
+            let server = self.current_server().address().to_owned();
+            let call = StandBy { node: self.node.clone(), server, poll_timeout };
+            match standby.call(&call, poll_timeout + CALL_TIMEOUT.max(interval / 2)).await {
                 Ok(false) => {}
                 reply => return reply.is_ok(),
             }

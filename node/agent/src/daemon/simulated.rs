@@ -123,7 +123,7 @@ pub(super) async fn serve(daemon: &DaemonContext) -> Result<()> {
             let socket = number / sharing % SOCKETS;
             if socket == sockets.len() {
                 let any_port = (endpoint.address()?.ip(), 0).into();
-                sockets.push(Endpoint::listen_apart(&daemon.credentials, any_port, &reader)?);
+                sockets.push(Endpoint::listen_with_reader(&daemon.credentials, any_port, &reader)?);
             }
             let (inputs, received) = mpsc::unbounded_channel();
             last_connections.take_if(|_| number % sharing == 0);
