@@ -30,8 +30,9 @@ const MAX_BYTES: usize = 4 << 20;
 /// If some commands are queued after a commit, but fewer than this many, the proposer waits a little for
 /// more.
 const WORTH_A_SYNC: usize = 64;
-/// The longest that the proposer waits for more commands.
-const MAX_LINGER: Duration = Duration::from_millis(8);
+/// The proposer waits for more commands this many times as long as the last commit took, up to [`MAX_LINGER`].
+const LINGER_FACTOR: u32 = 3;
+const MAX_LINGER: Duration = Duration::from_millis(16);
 
 tokio::task_local! {
     /// The name of the admin whose call the current task is answering.
@@ -134,7 +135,7 @@ impl Replica {
             // When commands come in a steady trickle, fuller entries save more than this wait costs. A lone
             // command finds the queue empty here, and so never waits.
             if (1..WORTH_A_SYNC).contains(&queue.len()) {
-                sleep(began.elapsed().min(MAX_LINGER)).await;
+                sleep((LINGER_FACTOR * began.elapsed()).min(MAX_LINGER)).await;
             }
         }
     }

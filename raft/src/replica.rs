@@ -166,8 +166,9 @@ impl Replica {
 
     pub fn status(&self) -> RaftStatus {
         self.metrics(|metrics| {
-            let mut voters = metrics.membership_config.voter_ids();
-            let is_alone = metrics.membership_config.voter_ids().count() == 1;
+            // `voter_ids` would build a set, and this runs for every command.
+            let voters = || metrics.membership_config.get_joint_config().iter().flatten();
+            let is_alone = voters().next().is_some_and(|first| voters().all(|id| id == first));
             let has_quorum =
                 is_alone || metrics.last_quorum_acked.is_some_and(|at| at.elapsed() < self.lease);
             let is_running = metrics.running_state.is_ok();
@@ -175,7 +176,7 @@ impl Replica {
                 term: metrics.current_term,
                 leader: if is_running { metrics.current_leader } else { None },
                 leads: is_running && metrics.state == ServerState::Leader && has_quorum,
-                votes: voters.any(|id| id == self.id),
+                votes: voters().any(|&id| id == self.id),
             }
         })
     }

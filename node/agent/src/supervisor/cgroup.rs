@@ -364,12 +364,16 @@ impl Cgroup {
         if let Some(cpus) = cpus {
             self.write("cpuset.cpus", idset::compress(cpus.iter().copied()))?;
         }
-        if let Some(bytes) = memory {
-            let files = ["memory.max", "memory.limit_in_bytes", "memory.memsw.limit_in_bytes"];
-            for file in files {
-                self.write(file, bytes)?;
+        match memory {
+            Some(bytes) if self.is_unified => {
+                self.write("memory.max", bytes)?;
+                self.write("memory.swap.max", 0)?;
             }
-            self.write("memory.swap.max", 0)?;
+            Some(bytes) => {
+                self.write("memory.limit_in_bytes", bytes)?;
+                self.write("memory.memsw.limit_in_bytes", bytes)?;
+            }
+            None => {}
         }
         self.write("pids.max", processes)
     }
