@@ -216,7 +216,7 @@ impl LocalCluster {
     }
 
     /// The daemon that simulates every node's agent, if the cluster was created with one.
-    pub fn simulator(&self) -> Option<Daemon> {
+    fn simulator(&self) -> Option<Daemon> {
         let simulator = Daemon::Agent(SIMULATOR.into());
         if self.has_config(&simulator) { Some(simulator) } else { None }
     }

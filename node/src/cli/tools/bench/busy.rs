@@ -15,10 +15,10 @@ use berth_sched::job::Uid;
 use berth_sched::policy::{QueuePolicy, RulesEdit};
 use berth_sched::request::Flags;
 use fastrand::Rng;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::figures::{Busy, Figures, Percentiles};
-use super::measures::{Benchmark, COST_TIMEOUT, ServerStats};
+use super::measures::{Benchmark, STALL, ServerStats};
 use super::{Measure, workload};
 use crate::cli::common::client::control;
 
@@ -35,10 +35,8 @@ const USER_SHARE: f64 = 0.25;
 /// Every agent then gets orders at once.
 const WARM_UP: Duration = Duration::from_secs(3);
 const WARM_UP_PER_NODE: Duration = Duration::from_micros(500);
-const SAMPLE_PERIOD: Duration = Duration::from_secs(2);
-/// How long to look for the leader, and the pause between tries.
-const LEADER_TIMEOUT: Duration = Duration::from_secs(60);
-const LEADER_RETRY: Duration = Duration::from_millis(100);
+/// How many times the utilisation is read. On a large machine, each reading costs the leader as much as many starts.
+const SAMPLES: u32 = 15;
 
 /// One of a user's jobs, before its times are scaled to the machine.
 struct Draft {
@@ -126,7 +124,7 @@ impl Benchmark<'_> {
         let began = Instant::now();
         let mut allocated = Vec::new();
         while allocated.is_empty() || began.elapsed() < self.sizes.duration {
-            sleep(SAMPLE_PERIOD.min(self.sizes.duration)).await;
+            sleep(self.sizes.duration / SAMPLES).await;
             allocated.push(self.cores().await?.1);
             self.bar.set_position(began.elapsed().as_secs());
         }
@@ -159,29 +157,15 @@ impl Benchmark<'_> {
 
     /// The machine's cores, and how many of them are allocated.
     async fn cores(&self) -> Result<(f64, f64)> {
-        let resources = self.client.call(&ListResources).await?;
+        let call = self.client.call_without_timeout(&ListResources);
+        let resources = timeout(STALL, call).await.context("the leader does not list the resources")??;
         let cores = resources.totals.get("core").context("the machine has no cores")?;
         Ok((cores.total.0, cores.allocated.0))
     }
 
-    /// The leader's address. A busy server may miss one request for its status, so this asks again.
-    async fn leader_address(&self) -> Result<String> {
-        let began = Instant::now();
-        loop {
-            let status = self.client.status().await?;
-            if let Some(leader) = status.servers.iter().find(|server| Some(server.id) == status.leader) {
-                return Ok(leader.address.to_string());
-            }
-            ensure!(began.elapsed() < LEADER_TIMEOUT, "no server leads");
-            sleep(LEADER_RETRY).await;
-        }
-    }
-
     async fn read_leader(&self) -> Result<(ProcessStats, Measurements)> {
-        let peer = self.client.dialer().server(&self.leader_address().await?);
-        Ok((
-            peer.call(&ShowProcessStats, COST_TIMEOUT).await?,
-            peer.call(&ShowMeasurements(()), COST_TIMEOUT).await?,
-        ))
+        let (_, leader) = self.await_status(|_| true).await?;
+        let peer = self.client.dialer().server(&leader.address);
+        Ok((peer.call(&ShowProcessStats, STALL).await?, peer.call(&ShowMeasurements(()), STALL).await?))
     }
 }

@@ -11,7 +11,8 @@ use berth_net::api::control::Action;
 use berth_net::api::jobs::{ListJobs, ShowJob, Submit};
 use berth_net::api::resources::ListNodes;
 use berth_net::api::servers::{CountJobs, JobCounts, ProcessStats, ShowProcessStats};
-use berth_sched::job::{JobId, Outcome};
+use berth_net::api::view::{ServerStatus, Status};
+use berth_sched::job::{JobId, OnNodeLoss, Outcome};
 use berth_sched::ledger::Listing;
 use berth_sched::policy::{QueuePolicy, RulesEdit};
 use berth_sched::request::Flags;
@@ -22,8 +23,6 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 use uuid::Uuid;
-
-use berth_sched::job::OnNodeLoss;
 
 use super::figures::{Figures, Memory, Percentiles};
 use super::{Measure, Sizes, workload};
@@ -98,7 +97,7 @@ impl Benchmark<'_> {
     }
 
     pub(super) async fn read(&self) -> Result<ServerStats> {
-        let status = self.client.status().await?;
+        let (status, _) = self.await_status(|_| true).await?;
         let peers =
             Vec::from_iter(status.servers.iter().map(|server| self.client.dialer().server(&server.address)));
         let stats = join_all(peers.iter().map(|peer| peer.call(&ShowProcessStats, COST_TIMEOUT))).await;
@@ -362,18 +361,30 @@ impl Benchmark<'_> {
 
     /// Waits until every server has applied the same log and hosts its shards, and returns the leader's id.
     pub(super) async fn await_settled_servers(&self) -> Result<u64> {
+        let is_settled = |Status { servers, .. }: &Status| {
+            let hosts = servers.iter().filter(|server| !server.shards.is_empty()).count();
+            let shards: usize = servers.iter().map(|server| server.shards.len()).sum();
+            let is_level = servers.iter().all(|server| server.applied == servers[0].applied);
+            is_level && hosts >= shards.min(servers.len())
+        };
+        let (_, leader) = self.await_status(is_settled).await?;
+        Ok(leader.id)
+    }
+
+    /// Waits for a status that has a leader and meets a condition, and returns it with that leader. A busy leader may
+    /// answer too late, and the status then has none.
+    pub(super) async fn await_status(
+        &self,
+        condition: impl Fn(&Status) -> bool,
+    ) -> Result<(Status, ServerStatus)> {
         let began = Instant::now();
         loop {
             let status = self.client.status().await?;
-            let hosts = status.servers.iter().filter(|server| !server.shards.is_empty()).count();
-            let shards: usize = status.servers.iter().map(|server| server.shards.len()).sum();
-            let is_level = status.servers.iter().all(|server| server.applied == status.servers[0].applied);
-            if let Some(leader) =
-                status.leader.filter(|_| is_level && hosts >= shards.min(status.servers.len()))
-            {
-                return Ok(leader);
+            let leader = status.servers.iter().find(|server| Some(server.id) == status.leader).cloned();
+            if let Some(leader) = leader.filter(|_| condition(&status)) {
+                return Ok((status, leader));
             }
-            ensure!(began.elapsed() < STALL, "the servers have not caught up with one another");
+            ensure!(began.elapsed() < STALL, "no server leads, or the others have not caught up with it");
             sleep(10 * POLL).await;
         }
     }

@@ -22,7 +22,6 @@ use berth_sched::policy::QueuePolicy;
 use berth_sched::text::units::parse_duration;
 use clap::{Args, ValueEnum, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
-use rustix::process::{getpriority_process, setpriority_process};
 use serde::Serialize;
 
 use self::figures::Figures;
@@ -31,9 +30,6 @@ use crate::cli::common::client::config_path;
 use crate::cli::common::{Format, print};
 use crate::cli::setup::start::Machine;
 use crate::daemon::{StopSignals, block_on};
-
-/// How much nicer than the servers the process of the simulated agents is.
-const SIMULATOR_NICENESS: i32 = 5;
 
 /// Measure rates, latencies, failover time and memory, on a fresh local cluster or on your own
 #[derive(Args)]
@@ -246,10 +242,6 @@ impl Bench {
                     bar.set_message("starting a cluster");
                     let cluster = self.start()?;
                     cluster.ready().await?;
-                    // Real agents have hosts of their own, so simulated ones must not keep the servers waiting.
-                    if let Some(pid) = cluster.simulator().and_then(|simulator| cluster.pid(&simulator)) {
-                        setpriority_process(Some(pid), getpriority_process(None)? + SIMULATOR_NICENESS)?;
-                    }
                     self.measure(measure, policy, cluster.client()?, Some(&cluster), &bar).await?
                 }
             };

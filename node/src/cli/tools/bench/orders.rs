@@ -66,7 +66,7 @@ impl Benchmark<'_> {
         Ok(())
     }
 
-    /// Waits until every agent has a standby, as it has within about a minute of a server's restart.
+    /// Waits until every agent has a standby, as it has within a few minutes of a server's restart.
     pub(super) async fn await_standbys(&self, nodes: u64) -> Result<()> {
         if nodes <= NODES_WITHOUT_STANDBY || self.client.status().await?.servers.len() < 2 {
             return Ok(());
@@ -88,7 +88,7 @@ impl Benchmark<'_> {
                 most = standbys;
                 since = Instant::now();
             }
-            ensure!(since.elapsed() < 2 * STALL, "only {standbys} of {nodes} agents have a standby");
+            ensure!(since.elapsed() < 3 * STALL, "only {standbys} of {nodes} agents have a standby");
             self.bar.set_position(standbys);
             sleep(Duration::from_millis(500)).await;
         }
