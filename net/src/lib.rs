@@ -9,8 +9,9 @@
 //! | `client/` | the [`Client`], the [`AgentLink`], leases, the users' [`Relay`] | all of those |
 //!
 //! The files beside this one are small tools that several crates share: the wall clock (`clock`), what a
-//! daemon starts with ([`daemon`]), atomic file replacement (`files`), one run of some work for many callers
-//! (`shared_run`), and the limits on users' writes (`throttle`).
+//! daemon starts with ([`daemon`]), atomic file replacement (`files`), the timeouts between agents and servers
+//! (`heartbeat_interval`), one run of some work for many callers (`shared_run`), and the limits on users' writes
+//! (`throttle`).
 
 pub mod api;
 mod client;
@@ -18,6 +19,7 @@ mod clock;
 pub mod config;
 pub mod daemon;
 mod files;
+mod heartbeat_interval;
 mod shared_run;
 #[cfg(test)]
 mod tests;
@@ -31,6 +33,7 @@ pub use self::client::{
 };
 pub use self::clock::{now, simulate_clock};
 pub use self::files::replace_file;
+pub use self::heartbeat_interval::HeartbeatInterval;
 pub use self::shared_run::SharedRun;
 pub use self::throttle::Throttle;
 pub use self::transport::{

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use berth_net::api::agents::{Hello, SendReport, StandBy, Watch, Watched, Welcome};
 use berth_net::api::cluster::Upgrade;
-use berth_net::{Call, EncodedReply, Incoming, RpcError, lock};
+use berth_net::{Call, EncodedReply, HeartbeatInterval, Incoming, RpcError, lock};
 use berth_sched::agent::Identity;
 use berth_sched::graph::VertexId;
 use berth_sched::ledger::Ledger;
@@ -98,10 +98,10 @@ impl Actors {
             // Boxed, it takes no memory during the long wait below.
             Box::pin(self.0.replica.wait_until_applied(watch.min_index, MIN_POLL_TIMEOUT)).await?;
         }
-        let (id, nodes, interval) = self.0.replica.read(|ledger| {
+        let (id, interval) = self.0.replica.read(|ledger| {
             let id = ledger.node_id(&watch.node)?;
             check_admitted(ledger, id, watch.process)?;
-            Ok::<_, RpcError>((id, ledger.nodes().len(), self.0.heartbeat_interval(ledger, id)))
+            Ok::<_, RpcError>((id, self.0.heartbeat_interval(ledger, id)))
         })?;
         self.0.deliveries.end(id);
         let index = if watch.current { watch.min_index } else { 0 };
@@ -117,35 +117,48 @@ impl Actors {
         }
         let changed =
             self.0.waiters.wait(Topic::Node(id), poll_timeout, || self.0.replica.read(changed)).await;
-        let has_work = || !self.0.replica.read(|ledger| ledger.is_left_idle(id));
-        if changed && watch.current && !watch.known.is_empty() && !has_work() {
-            let delay = IDLE_ORDERS_DELAY.min(poll_timeout / 10);
-            self.0.waiters.wait(Topic::Node(id), delay, has_work).await;
-        }
-        let mut sends_orders = changed;
-        if changed {
-            // The orders are built only after the wait, since thousands of large ones would take much memory.
-            let bytes = self.0.replica.read(|ledger| ledger.orders_bytes(id, &watch.known));
-            // An agent lets a reply be late by at least a quarter of its heartbeat interval.
-            let has_turn = self.0.deliveries.begin(id, bytes, poll_end + interval / 8).await;
-            // With shorter polls than the others, a node would never come first.
-            sends_orders = has_turn || interval < self.0.poll_timeout(nodes);
-        }
+        let sends_orders = changed && self.await_turn(&watch, id, poll_end, interval).await;
         let (orders, next_interval) = self.0.replica.read(|ledger| {
             let mut orders = None;
             if sends_orders {
                 check_admitted(ledger, id, watch.process)?;
                 orders = ledger.orders(id, &watch.known);
             }
-            Ok::<_, RpcError>((orders, self.0.heartbeat_interval(ledger, id)))
+            // New orders may have a job with a short grace.
+            Ok::<_, RpcError>((
+                orders,
+                if changed { self.0.heartbeat_interval(ledger, id) } else { interval },
+            ))
         })?;
         let confirmed = lock(&self.0.heartbeats).confirmed(id, watch.process);
         Ok(Watched {
             orders,
-            poll_timeout: next_interval,
+            poll_timeout: next_interval.0,
             membership_version: self.0.replica.membership_index(),
             confirmed,
         })
+    }
+
+    /// Waits until a node's new orders may be sent. Returns false if they must wait for the agent's next poll.
+    ///
+    /// The orders are built only after this, since thousands of large ones would take much memory.
+    async fn await_turn(
+        &self,
+        watch: &Watch,
+        id: VertexId,
+        poll_end: Instant,
+        interval: HeartbeatInterval,
+    ) -> bool {
+        let has_work = || !self.0.replica.read(|ledger| ledger.is_left_idle(id));
+        if watch.current && !watch.known.is_empty() {
+            let delay = IDLE_ORDERS_DELAY.min(watch.poll_timeout / 10);
+            self.0.waiters.wait(Topic::Node(id), delay, has_work).await;
+        }
+        let (bytes, nodes) =
+            self.0.replica.read(|ledger| (ledger.orders_bytes(id, &watch.known), ledger.nodes().len()));
+        let has_turn = self.0.deliveries.begin(id, bytes, poll_end + interval.turn_slack()).await;
+        // With shorter polls than the others, a node would never come first.
+        has_turn || interval.0 < self.0.poll_timeout(nodes)
     }
 }
 
@@ -159,10 +172,10 @@ impl Context {
     }
 
     /// The interval between one node's heartbeats. It is shorter than the others' while its jobs have a short grace.
-    fn heartbeat_interval(&self, ledger: &Ledger, id: VertexId) -> Duration {
+    fn heartbeat_interval(&self, ledger: &Ledger, id: VertexId) -> HeartbeatInterval {
         let lease = ledger.nodes().get(&id).and_then(|node| ledger.shortest_lease(node));
         let own_grace = lease.into_iter().chain(ledger.short_grace(id)).min();
         let own_interval = own_grace.map_or(MAX_POLL_TIMEOUT, |grace| grace / HEARTBEATS_PER_GRACE);
-        self.poll_timeout(ledger.nodes().len()).min(own_interval)
+        HeartbeatInterval(self.poll_timeout(ledger.nodes().len()).min(own_interval))
     }
 }

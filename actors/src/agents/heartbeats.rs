@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use berth_net::{RpcError, lock};
+use berth_net::{HeartbeatInterval, RpcError, lock};
 use berth_sched::agent::lease::Uptime;
 use berth_sched::graph::VertexId;
 use berth_sched::version::Version;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 use uuid::Uuid;
 
 use crate::Context;
@@ -15,13 +15,6 @@ use crate::runtime::envelope::{Confirmed, Heartbeats};
 
 /// How often a server sends the heartbeats that it has gathered to the leader.
 pub(crate) const PERIOD: Duration = Duration::from_millis(100);
-/// The least time that the leader has to answer. In a large cluster it has a quarter of the heartbeat interval: a
-/// message that timed out is sent again with those that came meanwhile, and would keep a slow leader slow.
-pub(super) const MIN_TIMEOUT: Duration = Duration::from_millis(300);
-/// How long a server may wait for a leader's answer before it refuses heartbeats, so that its agents move to
-/// another server. With the default `raft.heartbeat` an election takes less than half as long, and so moves no
-/// agent. With one of over 100 ms, an election can outlast it.
-const MIN_CUT_OFF: Duration = Duration::from_millis(1200);
 
 /// One `Watch` call of an agent, which is its heartbeat.
 #[derive(Clone, Copy)]
@@ -53,18 +46,17 @@ impl HeartbeatBuffer {
             .map(|heartbeat| heartbeat.sent)
     }
 
-    /// Keeps a heartbeat for the next message to the leader. Fails if no leader has answered for [`MIN_CUT_OFF`], and
-    /// for half of the node's heartbeat `interval`. A short stall of the leader would otherwise send all agents of a
-    /// large cluster to other servers at once.
+    /// Keeps a heartbeat for the next message to the leader. Fails if no leader has answered within the cut-off of the
+    /// node's heartbeat `interval`.
     pub(crate) fn heard(
         &mut self,
         node: VertexId,
         heartbeat: Heartbeat,
-        interval: Duration,
+        interval: HeartbeatInterval,
     ) -> Result<(), RpcError> {
         self.heard.insert(node, heartbeat);
         match self.unanswered_since {
-            Some(since) if since.elapsed() > MIN_CUT_OFF.max(interval / 2) => {
+            Some(since) if since.elapsed() > interval.cut_off() => {
                 Err(RpcError::unavailable("this server cannot reach a leader"))
             }
             _ => Ok(()),
@@ -88,7 +80,8 @@ pub(crate) async fn relay(context: &Context) {
             versions: heard.values().map(|heartbeat| heartbeat.version).collect(),
             agents: heard.values().map(|heartbeat| (heartbeat.process, heartbeat.index)).collect(),
         };
-        let sent = send(context, call).await;
+        let interval = context.replica.read(|ledger| context.poll_timeout(ledger.nodes().len()));
+        let sent = context.send_to_leader(call, HeartbeatInterval(interval).relay_timeout()).await;
         let mut heartbeats = lock(&context.heartbeats);
         if let Ok(Confirmed(renewals)) = sent {
             let confirmed = heard.into_iter().zip(renewals).filter(|(_, is_confirmed)| *is_confirmed);
@@ -101,21 +94,6 @@ pub(crate) async fn relay(context: &Context) {
     }
 }
 
-/// Sends heartbeats to the leader. It gives up as soon as that server no longer leads.
-async fn send(context: &Context, call: Heartbeats) -> Result<Confirmed, RpcError> {
-    let interval = context.poll_timeout(context.replica.read(|ledger| ledger.nodes().len()));
-    let patience = MIN_TIMEOUT.max(interval / 4);
-    let mut known = context.leader.subscribe();
-    let leader = known.borrow_and_update().ok_or(RpcError::NotLeader)?;
-    tokio::select! {
-        biased;
-        // The outer timeout also covers a message to this server itself: a leader that has lost its quorum may be
-        // stuck in a proposal, and then does not answer.
-        reply = timeout(patience, context.send(leader, call, patience)) => reply.unwrap_or(Err(RpcError::NotLeader)),
-        _ = known.wait_for(|known| *known != Some(leader)) => Err(RpcError::NotLeader),
-    }
-}
-
 #[tokio::test(start_paused = true)]
 async fn a_silent_leader_first_sends_away_the_agents_with_short_intervals() {
     let heartbeat =
@@ -123,7 +101,7 @@ async fn a_silent_leader_first_sends_away_the_agents_with_short_intervals() {
     let mut buffer = HeartbeatBuffer { unanswered_since: Some(Instant::now()), ..HeartbeatBuffer::default() };
     for (seconds, expected) in [(1, [true, true]), (1, [false, true]), (4, [false, false])] {
         tokio::time::advance(Duration::from_secs(seconds)).await;
-        let intervals = [200, 10_000].map(Duration::from_millis);
+        let intervals = [200, 10_000].map(Duration::from_millis).map(HeartbeatInterval);
         assert_eq!(
             intervals.map(|interval| buffer.heard(VertexId::ROOT, heartbeat, interval).is_ok()),
             expected

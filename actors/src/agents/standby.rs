@@ -15,6 +15,8 @@ use crate::runtime::envelope::LiveServers;
 
 /// Orders from up to twice this long before a server's death was noticed count as possibly undelivered.
 const UNDELIVERED: Duration = Duration::from_secs(2);
+/// How long the leader has to say which servers answer it.
+const LEADER_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// The servers that do not answer the leader, by address. Each has a log index from before it fell silent.
 pub(crate) type DeadServers = BTreeMap<String, u64>;
@@ -67,20 +69,9 @@ impl Context {
             if self.replica.measurements().standbys == 0 {
                 self.dead_servers.send_replace(DeadServers::new());
                 sleep(UNDELIVERED / 4).await;
-            } else if let Some(live) = self.live_servers().await {
-                self.note_live_servers(&live, indexes[0]);
+            } else if let Ok(live) = self.send_to_leader(LiveServers(()), LEADER_TIMEOUT).await {
+                self.note_live_servers(&live.0, indexes[0]);
             }
-        }
-    }
-
-    /// The servers that answer the leader, or `None` if the leader does not say so soon.
-    async fn live_servers(&self) -> Option<Vec<ServerId>> {
-        let mut leader = self.leader.subscribe();
-        let asked = (*leader.borrow_and_update())?;
-        tokio::select! {
-            biased;
-            _ = leader.changed() => None,
-            reply = timeout(heartbeats::MIN_TIMEOUT, self.send(asked, LiveServers(()), heartbeats::MIN_TIMEOUT)) => Some(reply.ok()?.ok()?.0),
         }
     }
 

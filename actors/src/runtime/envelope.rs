@@ -199,6 +199,23 @@ impl Context {
         self.send(self.replica.id(), call, TIMEOUT).await
     }
 
+    /// Calls an actor on the leader, and gives up as soon as that server no longer leads.
+    pub(crate) async fn send_to_leader<L: ActorCall>(
+        &self,
+        call: L,
+        timeout: Duration,
+    ) -> Result<L::Reply, RpcError> {
+        let mut known = self.leader.subscribe();
+        let leader = known.borrow_and_update().ok_or(RpcError::NotLeader)?;
+        // The timeout covers a call to this server too: a leader that has lost its quorum may be stuck in a proposal.
+        let reply = tokio::time::timeout(timeout, self.send(leader, call, timeout));
+        tokio::select! {
+            biased;
+            _ = known.wait_for(|known| *known != Some(leader)) => Err(RpcError::NotLeader),
+            reply = reply => reply.unwrap_or(Err(RpcError::NotLeader)),
+        }
+    }
+
     /// Hands a call to the actor on this server that answers it. A missing actor means that this server does
     /// not lead.
     pub(crate) async fn deliver(&self, envelope: Envelope) -> Result<Reply, RpcError> {

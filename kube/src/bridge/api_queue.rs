@@ -62,6 +62,14 @@ impl ApiQueue {
         self.evicting.contains_key(uid)
     }
 
+    /// Queues a pod's eviction, unless that is under way.
+    fn evict(&mut self, pod: &Pod, eviction: &Eviction) {
+        if !self.is_evicting(&pod.id.uid) {
+            self.evicting.insert(pod.id.uid.clone(), eviction.clone());
+            self.push(ApiRequest::Evict(pod.id.clone(), eviction.clone()));
+        }
+    }
+
     /// Schedules a write of a pod's status, unless the pod has that status already. A change of the nominated
     /// node is due at once.
     pub(super) fn update_status(&mut self, pod: &Pod, pending_status: PendingStatus, now: Instant) {
@@ -103,7 +111,8 @@ impl ApiQueue {
 }
 
 impl Bridge {
-    /// Queues the deletion of a pod because its job is ending, unless the pod is already being deleted.
+    /// Queues the deletion of a pod because its job is ending, unless the pod is already being deleted. If the job was
+    /// preempted, so are the pods that must be disrupted together with this one.
     pub(super) fn evict(&mut self, uid: &str, job: &PodJob) {
         let api_queue = &mut self.active.api_queue;
         let Some(pod) = self.cluster.pod(uid).filter(|pod| pod.is_alive() && !api_queue.is_evicting(uid))
@@ -113,8 +122,12 @@ impl Bridge {
         let message =
             format!("berth ends job {}: {}", job.id, job.reason.as_deref().unwrap_or("it was stopped"));
         let eviction = Eviction { is_preemption: job.outcome == Some(job::Outcome::Preempted), message };
-        api_queue.evicting.insert(uid.into(), eviction.clone());
-        api_queue.push(ApiRequest::Evict(pod.id.clone(), eviction));
+        api_queue.evict(pod, &eviction);
+        if eviction.is_preemption {
+            for other in self.cluster.disrupted_with(pod) {
+                api_queue.evict(other, &eviction);
+            }
+        }
     }
 
     /// Evicts a pod if it is still waiting for a node.

@@ -130,6 +130,16 @@ impl Cluster {
         self.pods.get(uid).map(Box::as_ref)
     }
 
+    /// The bound, live pods of this pod's group, if the group's `disruptionMode` is `all`.
+    pub(crate) fn disrupted_with(&self, pod: &Pod) -> Vec<&Pod> {
+        let Some(ref key @ GroupKey::Group(ref name)) = GroupKey::of(pod) else { return Vec::new() };
+        if !self.native_groups.get(name).is_some_and(|group| group.is_disrupted_whole) {
+            return Vec::new();
+        }
+        let pods = self.pods_by_group.of(key).filter_map(|uid| self.pod(uid));
+        pods.filter(|pod| pod.is_alive() && pod.node.is_some()).collect()
+    }
+
     pub(crate) fn pods(&self) -> &HashMap<String, Box<Pod>> {
         &self.pods
     }

@@ -161,7 +161,7 @@ impl Cluster {
         }
         spec.priority = group.priority.unwrap_or(spec.priority);
         spec.may_preempt &= !group.never_preempts;
-        if group.size.is_some() || group.topology.is_some() {
+        if group.size.is_some() || group.topology.is_some() || group.is_disrupted_whole {
             spec.group = Some(name);
             spec.group_size = Some(group.size.unwrap_or(1));
             spec.created = group.created;

@@ -27,6 +27,8 @@ pub(crate) struct NativeGroup {
     pub(crate) topology: Option<String>,
     pub(crate) priority: Option<i32>,
     pub(crate) never_preempts: bool,
+    /// Whether preempting any of the group's pods must evict them all.
+    pub(crate) is_disrupted_whole: bool,
     /// The name of a field that berth does not implement.
     pub(crate) unsupported: Option<String>,
 }
@@ -98,6 +100,8 @@ pub(crate) fn native_group(DynamicObject { metadata, data, .. }: DynamicObject) 
         topology: topology.first().map(|level| text(&level["key"])),
         priority: spec["priority"].as_i64().and_then(|priority| priority.try_into().ok()),
         never_preempts: spec["preemptionPolicy"] == "Never",
+        // Kubernetes 1.36 has a word for the mode, and later versions an object.
+        is_disrupted_whole: spec["disruptionMode"] == "PodGroup" || spec["disruptionMode"]["all"].is_object(),
         unsupported: unsupported.into_iter().flatten().next(),
         ..group
     }

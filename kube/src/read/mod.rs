@@ -21,6 +21,7 @@ mod requests;
 mod selectors;
 mod volumes;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use berth_sched::job::Uid;
@@ -52,6 +53,8 @@ pub(crate) use self::volumes::{
 pub(crate) const QUEUES: &str = "berth/queues";
 pub(crate) const ACCOUNTS: &str = "berth/accounts";
 const USER: &str = "berth/user";
+/// How the name of each of berth's annotations begins.
+const OWN_PREFIX: &str = "berth/";
 
 /// What the bridge needs of the metadata of a claim or a volume.
 #[derive(Clone, Debug, PartialEq)]
@@ -169,6 +172,14 @@ pub(crate) fn host_for_ledger(host: &Host, version: Version) -> Host {
     Host { fingerprint: fingerprint(&host), ..host }
 }
 
+/// The annotations that look like berth's, but are not among the `known` ones.
+fn unknown_annotations<'a>(
+    annotations: &'a BTreeMap<String, String>,
+    known: &'static [&str],
+) -> impl Iterator<Item = &'a String> {
+    annotations.keys().filter(|key| key.starts_with(OWN_PREFIX) && !known.contains(&key.as_str()))
+}
+
 pub(crate) fn namespace(metadata: ObjectMeta) -> Namespace {
     let annotations = metadata.annotations.unwrap_or_default();
     let list = |key: &str| {
@@ -176,8 +187,7 @@ pub(crate) fn namespace(metadata: ObjectMeta) -> Namespace {
         names.filter(|name| !name.is_empty()).map(str::to_owned).collect()
     };
     let user = annotations.get(USER).map(|uid| uid.trim().parse().map(Uid)).transpose();
-    let own_keys = Vec::from_iter(annotations.keys().filter(|key| key.starts_with("berth/")));
-    let unknown = own_keys.iter().find(|key| ![QUEUES, ACCOUNTS, USER].contains(&key.as_str()));
+    let unknown = unknown_annotations(&annotations, &[QUEUES, ACCOUNTS, USER]).next();
     let mapping = match (unknown, user) {
         (Some(key), _) => Err(format!(
             "its namespace has the annotation {key}, which is not {QUEUES}, {ACCOUNTS} or {USER}"
@@ -187,7 +197,7 @@ pub(crate) fn namespace(metadata: ObjectMeta) -> Namespace {
             Ok(Arc::new(NamespaceMapping { queues: list(QUEUES), accounts: list(ACCOUNTS), user }))
         }
     };
-    let is_mapped = !own_keys.is_empty();
+    let is_mapped = annotations.keys().any(|key| key.starts_with(OWN_PREFIX));
     Namespace { labels: metadata.labels.unwrap_or_default(), mapping: is_mapped.then_some(mapping) }
 }
 

@@ -14,7 +14,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::selectors::SelectorReader;
-use super::{NamespaceMapping, NativeGroupName, created, quantity, requests};
+use super::{NamespaceMapping, NativeGroupName, created, quantity, requests, unknown_annotations};
 use crate::watch::full_name;
 
 /// The label that names a pod's PodGroup.
@@ -302,9 +302,8 @@ fn scheduling_spec(
         preferences: reader.preferences(spec, &info.namespace, &info.labels),
         ssd: ssd.clone().unwrap_or(0),
     };
-    let annotations = metadata.annotations.iter().flat_map(|all| all.keys());
-    let unknown = annotations
-        .filter(|key| key.starts_with("berth/") && ![SSD, QUEUE, ACCOUNT, SAME].contains(&key.as_str()));
+    let unknown =
+        metadata.annotations.iter().flat_map(|all| unknown_annotations(all, &[SSD, QUEUE, ACCOUNT, SAME]));
     let unknown = unknown.map(|key| format!("the annotation {key}"));
     let lacking = Vec::from_iter(reader.unsupported.into_iter().chain(inline_disks(spec)).chain(unknown));
     let problem = if lacking.is_empty() {

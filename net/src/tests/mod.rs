@@ -110,7 +110,7 @@ fn a_patient_caller_keeps_a_silent_connection_that_another_replaces() {
         || callers.block_on(async { Endpoint::outgoing(&site.credentials(Role::Server(2))).unwrap() });
     let endpoints = [outgoing(), outgoing()];
     let [patient, usual] = endpoints.each_ref().map(|endpoint| endpoint.polled_server(&address));
-    patient.transport.set_patience(10 * TIMEOUT);
+    patient.transport.set_silence_timeout(10 * TIMEOUT);
     let echo = Echo("hi".into());
     for peer in [&patient, &usual] {
         callers.block_on(peer.call(&echo, TIMEOUT)).unwrap();

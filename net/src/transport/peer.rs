@@ -17,7 +17,7 @@ pub trait Transport: Send + Sync {
     fn disconnect(&self) {}
 
     /// Has a connection or a handshake given up only after this much silence, if that is longer than usual.
-    fn set_patience(&self, _: Duration) {}
+    fn set_silence_timeout(&self, _: Duration) {}
 }
 
 /// Makes a [`Peer`] for the server or the agent at an address. Nothing connects until the first call.

@@ -15,7 +15,7 @@ use crate::lock;
 /// A connection on which nothing has arrived for this long is replaced, and a handshake is given up. A killed peer
 /// sends nothing, and QUIC's retransmissions back off, so a new connection reaches the restarted peer sooner than the
 /// old one would fail.
-const MIN_PATIENCE: Duration = Duration::from_secs(2);
+const MIN_SILENCE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The [`Transport`] that sends each call on a QUIC stream of its own.
 pub(crate) struct Quic(Arc<Inner>);
@@ -27,8 +27,8 @@ struct Inner {
     /// The name that the peer's certificate must carry, which says whether it is a server or an agent.
     tls_name: &'static str,
     keep_alive: KeepAlive,
-    /// [`MIN_PATIENCE`], or the longer time that the caller has set.
-    patience: Mutex<Duration>,
+    /// [`MIN_SILENCE_TIMEOUT`], or the longer time that the caller has set.
+    silence_timeout: Mutex<Duration>,
     /// `None` until the first call.
     link: Mutex<Option<Link>>,
 }
@@ -44,7 +44,7 @@ struct Link {
 
 impl Link {
     /// Whether the connection is worth using for another call. A handshake that is under way counts as alive.
-    fn is_alive(&mut self, patience: Duration) -> bool {
+    fn is_alive(&mut self, silence_timeout: Duration) -> bool {
         match self.connection.clone().now_or_never() {
             None => true,
             Some(Err(_)) => false,
@@ -54,7 +54,7 @@ impl Link {
                     self.packets_received = packets;
                     self.last_active = Instant::now();
                 }
-                connection.close_reason().is_none() && self.last_active.elapsed() < patience
+                connection.close_reason().is_none() && self.last_active.elapsed() < silence_timeout
             }
         }
     }
@@ -69,8 +69,8 @@ impl Transport for Quic {
         *lock(&self.0.link) = None;
     }
 
-    fn set_patience(&self, patience: Duration) {
-        *lock(&self.0.patience) = patience.max(MIN_PATIENCE);
+    fn set_silence_timeout(&self, silence_timeout: Duration) {
+        *lock(&self.0.silence_timeout) = silence_timeout.max(MIN_SILENCE_TIMEOUT);
     }
 }
 
@@ -86,7 +86,7 @@ impl Quic {
             address: address.to_owned(),
             tls_name,
             keep_alive,
-            patience: Mutex::new(MIN_PATIENCE),
+            silence_timeout: Mutex::new(MIN_SILENCE_TIMEOUT),
             link: Mutex::new(None),
         };
         Peer::new(address, Self(Arc::new(inner)))
@@ -111,9 +111,9 @@ impl Quic {
 
     /// The current connection, or a new one if there is none that is alive.
     fn connection(&self) -> Shared<BoxFuture<'static, Result<Connection, RpcError>>> {
-        let patience = *lock(&self.0.patience);
+        let silence_timeout = *lock(&self.0.silence_timeout);
         let mut link = lock(&self.0.link);
-        link.take_if(|link| !link.is_alive(patience));
+        link.take_if(|link| !link.is_alive(silence_timeout));
         let link = link.get_or_insert_with(|| {
             // The handshake runs on its own task, so that it goes on even if its first caller times out.
             let task = self.0.endpoint.runtime.spawn(self.0.clone().connect());
@@ -140,8 +140,8 @@ impl Inner {
             let connecting = connecting.map_err(|error| self.unavailable(error))?;
             connecting.await.map_err(|error| self.closed(&error))
         };
-        let patience = *lock(&self.patience);
-        let connected = tokio::time::timeout(patience, connect).await;
+        let silence_timeout = *lock(&self.silence_timeout);
+        let connected = tokio::time::timeout(silence_timeout, connect).await;
         connected.unwrap_or_else(|_| Err(no_answer(&self.address)))
     }
 

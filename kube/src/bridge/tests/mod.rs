@@ -173,6 +173,7 @@ impl World {
             Kind::ResourceClaims => WatchEvent::ResourceClaims(one(key, object, read::resource_claim)),
             Kind::ResourceSlices => WatchEvent::ResourceSlices(one(key, object, read::resource_slice)),
             Kind::DeviceClasses => WatchEvent::DeviceClasses(one(key, object, read::device_class)),
+            Kind::NativeGroups => WatchEvent::NativeGroups(one(key, object, read::native_group)),
             _ => unreachable!("no test has {kind:?}"),
         });
     }
@@ -370,6 +371,29 @@ fn a_group_that_was_finished_elsewhere_is_preempted_whole() {
     world.add("urgent", 4, json!({}), spec);
     world.run(20);
     assert_eq!(world.summary(), "g0@n0! g1@n2! on-n1@n1 urgent");
+}
+
+#[test]
+fn a_native_group_loses_its_further_pods_with_a_preempted_one_only_if_its_mode_says_so() {
+    let gang = json!({"gang": {"minCount": 2}});
+    for (policy, mode, evicted) in [
+        (&gang, json!({"single": {}}), 1),
+        (&gang, json!({"all": {}}), 3),
+        (&gang, json!("PodGroup"), 3),
+        (&json!({"basic": {}}), json!({"all": {}}), 3),
+    ] {
+        let mut world = World::new(3);
+        let group = json!({"spec": {"schedulingPolicy": policy, "disruptionMode": mode}});
+        world.set(Kind::NativeGroups, "x/g", group);
+        for name in ["g0", "g1", "g2"] {
+            let spec = json!({"schedulerName": "berth", "schedulingGroup": {"podGroupName": "g"}});
+            world.add(name, 4, json!({}), spec);
+        }
+        world.run(20);
+        world.add_lone_pod("urgent", 4, 1);
+        world.run(20);
+        assert_eq!(world.summary().matches('!').count(), evicted, "{mode}: {}", world.summary());
+    }
 }
 
 #[test]

@@ -16,18 +16,14 @@ use super::{KnownServers, Leases};
 use crate::api::agents::{Hello, SendReport, WakeAgent, Watch, Watched, Welcome};
 use crate::config::{Config, ServerAddress};
 use crate::transport::codec;
-use crate::{Call, Dialer, Peer, RpcError, lock};
+use crate::{Call, Dialer, HeartbeatInterval, Peer, RpcError, lock};
 
-/// The least time by which a server's reply may be late before the agent moves to another server.
-const MIN_SLACK: Duration = Duration::from_millis(250);
 /// How long the current server has to deliver orders once the leader has said that there are some.
 const WAKE_SLACK: Duration = Duration::from_millis(20);
-/// The least timeout of a report, and the longest timeout of any other call but a heartbeat.
+/// The longest timeout of any call but a heartbeat or a report.
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 /// The pause before the first retry. Each later pause is twice as long.
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
-/// The longest pause between retries, unless a quarter of the heartbeat interval is longer.
-const MAX_PAUSE: Duration = Duration::from_millis(100);
 
 /// How long an agent that the leader has not admitted waits before it asks again.
 const ADMISSION_PAUSE: Duration = Duration::from_secs(1);
@@ -40,10 +36,8 @@ pub struct AgentLink {
     servers: Mutex<Vec<Peer>>,
     /// The position in `servers` of the server in use, modulo their number.
     current: watch::Sender<usize>,
-    /// The time between heartbeats, as the servers have set it. It grows with the cluster, and timeouts and
-    /// pauses grow with it: thousands of agents that gave up and retried quickly would keep the servers too
-    /// busy to answer any.
-    heartbeat_interval: Mutex<Duration>,
+    /// The time between heartbeats, as the servers have set it.
+    heartbeat_interval: Mutex<HeartbeatInterval>,
     /// The config's `nodes.grace`: how long the node may be silent before it counts as lost.
     grace: Duration,
     /// Whether a poll is open at a standby.
@@ -107,15 +101,26 @@ impl AgentLink {
         };
         if !addresses.is_empty() {
             *servers = addresses.iter().map(peer).collect();
+            self.set_silence_timeouts(&servers);
         }
     }
 
-    /// Notes the heartbeat interval, and keeps connections through a silence of that length. If thousands of agents
-    /// replaced theirs whenever a busy server was late, the handshakes would keep it late for good.
+    fn heartbeat_interval(&self) -> HeartbeatInterval {
+        *lock(&self.heartbeat_interval)
+    }
+
     fn set_heartbeat_interval(&self, interval: Duration) {
-        *lock(&self.heartbeat_interval) = interval;
-        for server in lock(&self.servers).iter() {
-            server.transport.set_patience(interval);
+        if self.heartbeat_interval().0 != interval {
+            *lock(&self.heartbeat_interval) = HeartbeatInterval(interval);
+            self.set_silence_timeouts(&lock(&self.servers));
+        }
+    }
+
+    /// Keeps connections through a silence of one heartbeat interval. If thousands of agents replaced theirs whenever a
+    /// busy server was late, the handshakes would keep it late for good.
+    fn set_silence_timeouts(&self, servers: &[Peer]) {
+        for server in servers {
+            server.transport.set_silence_timeout(self.heartbeat_interval().0);
         }
     }
 
@@ -183,7 +188,7 @@ impl AgentLink {
     /// failed. It stops growing at a quarter of the grace, so that one lost call cannot make the node count
     /// as lost.
     fn slack(&self, failures: u32) -> Duration {
-        let least = MIN_SLACK.max(*lock(&self.heartbeat_interval) / 4);
+        let least = self.heartbeat_interval().reply_slack();
         let factor = (1 + failures / self.server_count()).min(20);
         (least * factor).min(self.grace / 4).max(least)
     }
@@ -192,7 +197,7 @@ impl AgentLink {
     /// heartbeat interval at first. Leaving a server that is only busy would add to its load and to the others'.
     fn heartbeat_slack(&self, failures: u32) -> Duration {
         if failures == 0 && self.has_standby.load(Ordering::Relaxed) {
-            return *lock(&self.heartbeat_interval);
+            return self.heartbeat_interval().0;
         }
         self.slack(failures)
     }
@@ -207,8 +212,7 @@ impl AgentLink {
     /// Sleeps for `pause`, and returns the longer pause to use after the next failure.
     async fn back_off(&self, pause: Duration) -> Duration {
         sleep(pause).await;
-        let interval = *lock(&self.heartbeat_interval);
-        (2 * pause).max(interval / 32).min(MAX_PAUSE.max(interval / 4))
+        self.heartbeat_interval().next_pause(pause)
     }
 
     /// Tries each server in turn, again and again, until one replies or refuses the call.
@@ -330,6 +334,7 @@ impl AgentLink {
                     }
                 }
                 Err(error) => {
+                    tracing::debug!(node = self.node, %error, failures, "leaving a server");
                     if failures == self.server_count() {
                         tracing::warn!(%error, "no server can reach a leader; jobs run on, and their results are kept");
                     }
@@ -353,7 +358,7 @@ impl AgentLink {
             let call = SendReport { node: self.node.clone(), report };
             moved.mark_unchanged();
             let server = self.current_server();
-            let timeout = CALL_TIMEOUT.max(*lock(&self.heartbeat_interval) / 2);
+            let timeout = self.heartbeat_interval().report_timeout();
             let is_acknowledged = tokio::select! {
                 reply = server.call(&call, timeout) => reply.is_ok(),
                 // Another call has given up on this server, so do not wait for it here either.
@@ -391,7 +396,7 @@ async fn after_a_long_outage_one_lost_call_does_not_use_up_the_grace() {
 #[tokio::test]
 async fn only_an_agent_with_a_standby_waits_a_whole_interval_for_a_late_reply() {
     let link = link_with_grace("60s");
-    *lock(&link.heartbeat_interval) = Duration::from_secs(10);
+    link.set_heartbeat_interval(Duration::from_secs(10));
     let slacks = || [0, 1].map(|failures| link.heartbeat_slack(failures).as_millis());
     assert_eq!(slacks(), [2500, 5000]);
     link.has_standby.store(true, Ordering::Relaxed);

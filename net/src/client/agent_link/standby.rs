@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::{AgentLink, CALL_TIMEOUT, Wake};
+use super::{AgentLink, Wake};
 use crate::api::agents::StandBy;
 use crate::{Peer, lock};
 
@@ -29,7 +29,7 @@ impl AgentLink {
         let mut failures = 0;
         let mut has_stood_by = false;
         loop {
-            let interval = *lock(&self.heartbeat_interval);
+            let interval = self.heartbeat_interval().0;
             if interval <= SHORT_INTERVAL || self.server_count() < 2 {
                 sleep(RECHECK).await;
                 continue;
@@ -73,14 +73,25 @@ impl AgentLink {
     /// Returns true once the standby says that the current server has died, or false if the standby fails.
     async fn poll_standby(&self, standby: &Peer) -> bool {
         loop {
-            let interval = *lock(&self.heartbeat_interval);
+            let interval = self.heartbeat_interval();
             let poll_timeout =
-                (HEARTBEATS_PER_POLL * interval).clamp(MIN_POLL_TIMEOUT, StandBy::MAX_POLL_TIMEOUT);
+                (HEARTBEATS_PER_POLL * interval.0).clamp(MIN_POLL_TIMEOUT, StandBy::MAX_POLL_TIMEOUT);
             let server = self.current_server().address().to_owned();
             let call = StandBy { node: self.node.clone(), server, poll_timeout };
-            match standby.call(&call, poll_timeout + CALL_TIMEOUT.max(interval / 2)).await {
+            match standby.call(&call, poll_timeout + interval.report_timeout()).await {
                 Ok(false) => {}
-                reply => return reply.is_ok(),
+                Ok(true) => {
+                    tracing::debug!(
+                        node = self.node,
+                        server = call.server,
+                        "the standby says that the server has died"
+                    );
+                    return true;
+                }
+                Err(error) => {
+                    tracing::debug!(node = self.node, %error, "leaving a standby");
+                    return false;
+                }
             }
         }
     }
