@@ -55,7 +55,7 @@ const CLI: Table = &[
 fn no_folder_imports_against_its_table() {
     let mut forbidden = Vec::new();
     forbidden.extend(forbidden_imports("sched/src", "", SCHED, "text time version"));
-    forbidden.extend(forbidden_imports("net/src", "", NET, "clock files shared_run"));
+    forbidden.extend(forbidden_imports("net/src", "", NET, "clock files heartbeat_interval shared_run"));
     forbidden.extend(forbidden_imports("node/server/src", "", SERVER, ""));
     forbidden.extend(forbidden_imports("node/agent/src", "", AGENT, ""));
     forbidden.extend(forbidden_imports("node/src", "cli", CLI, ""));

@@ -25,6 +25,12 @@ impl HeartbeatInterval {
         Duration::from_secs(5).max(self.0 / 2)
     }
 
+    /// How long an agent keeps a connection on which nothing arrives, or waits for a handshake. If thousands of agents
+    /// replaced theirs whenever a busy server was late, the handshakes would keep it late for good.
+    pub fn silence_timeout(self) -> Duration {
+        4 * self.0
+    }
+
     /// The pause before an agent's next retry, given the pause before its last one.
     pub fn next_pause(self, pause: Duration) -> Duration {
         let longest = Duration::from_millis(100).max(self.0 / 4);

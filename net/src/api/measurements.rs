@@ -34,6 +34,8 @@ pub struct Measurements {
     /// For each job that starts: from the first change that its pass took in, such as a release, until its
     /// grant is committed.
     pub start: Histogram,
+    /// For each release whose pass starts a job: from that release until the pass's grants are committed.
+    pub next_start: Histogram,
     /// From the last message of the previous leader until this server has a quorum and the whole log.
     pub takeover: Histogram,
     /// For how many started jobs the rack shards found the resources, and for how many the leader did.

@@ -99,6 +99,53 @@ fn a_restarted_server_resets_each_of_its_many_old_connections() {
     assert_eq!(errors.filter(|error| error.ends_with("timed out")).count(), 0);
 }
 
+#[tokio::test]
+async fn a_crowd_of_callers_that_have_gone_is_not_all_answered_and_keeps_no_other_out() {
+    const CROWD: usize = 1500;
+    let site = Site::new();
+    let address = site.serve(Role::Server(1));
+    let endpoint = Endpoint::outgoing(&site.credentials(Role::Server(2))).unwrap();
+    let echo = Echo("hi".into());
+    // This socket passes each caller's first packet on to the server, and no reply back.
+    let middle = tokio::net::UdpSocket::bind("127.0.0.1:0").await.unwrap();
+    let mut packet = [0; 2048];
+    // In a handshake's packets, the id of the connection has its length in the sixth byte, and follows that.
+    let connection_id = |packet: &[u8]| packet[6..][..packet[5].into()].to_vec();
+    let mut first_packets = std::collections::BTreeMap::new();
+    while first_packets.len() < CROWD {
+        let peer = endpoint.polled_server(&middle.local_addr().unwrap().to_string());
+        peer.call(&echo, Duration::ZERO).await.unwrap_err();
+        let known = first_packets.len();
+        while first_packets.len() == known {
+            let length = middle.recv(&mut packet).await.unwrap();
+            first_packets.entry(connection_id(&packet)).or_insert_with(|| packet[..length].to_vec());
+        }
+    }
+    let sender = tokio::net::UdpSocket::bind("127.0.0.1:0").await.unwrap();
+    let mut answered = std::collections::BTreeSet::new();
+    let count_answers = async {
+        while sender.recv(&mut packet).await.is_ok() {
+            let is_of_handshake = packet[0] & 0x80 != 0;
+            if is_of_handshake {
+                answered.insert(connection_id(&packet));
+            }
+        }
+    };
+    let call_after_the_crowd = async {
+        for packet in first_packets.values() {
+            sender.send_to(packet, &address).await.unwrap();
+            tokio::task::yield_now().await;
+        }
+        let peer = endpoint.server(&address);
+        while peer.call(&echo, TIMEOUT).await.is_err() {}
+    };
+    tokio::select! {
+        () = count_answers => panic!("the socket has failed"),
+        called = tokio::time::timeout(10 * TIMEOUT, call_after_the_crowd) => called.unwrap(),
+    }
+    assert!((1..CROWD).contains(&answered.len()), "{} were answered", answered.len());
+}
+
 #[test]
 fn a_patient_caller_keeps_a_silent_connection_that_another_replaces() {
     let site = Site::new();

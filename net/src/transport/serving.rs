@@ -22,6 +22,11 @@ const CALL_BUDGET: usize = 256 << 20;
 /// This many bytes of each frame do not count toward [`CALL_BUDGET`], so that small calls get through a flood
 /// of large ones.
 const FREE_BYTES: usize = 16 << 10;
+/// The most handshakes that are under way at once. Each costs as much as dozens of calls, so a crowd of new callers
+/// must wait, or the calls on open connections would time out and their callers would join the crowd.
+const MAX_HANDSHAKES: usize = 128;
+/// After this long a handshake no longer counts toward [`MAX_HANDSHAKES`], since its caller may have gone.
+const SLOW_HANDSHAKE: Duration = Duration::from_secs(1);
 
 impl Endpoint {
     /// Answers calls until the endpoint is closed.
@@ -42,7 +47,10 @@ impl Endpoint {
         F: Future<Output = EncodedReply> + Send + 'static,
     {
         let budget = Arc::new(Semaphore::new(CALL_BUDGET));
-        while let Some(incoming) = self.quic.accept().await {
+        let handshakes = Arc::new(Semaphore::new(MAX_HANDSHAKES));
+        while let Ok(turn) = handshakes.clone().acquire_owned().await
+            && let Some(incoming) = self.quic.accept().await
+        {
             let handler = handler.clone();
             let budget = budget.clone();
             let others = others.clone();
@@ -53,7 +61,7 @@ impl Endpoint {
                     let (connecting, move_to) = handoff::accept(incoming)?;
                     connecting.await.map(|connection| (peer_identity(&connection), connection, move_to))
                 };
-                match handshake.await {
+                match count_until_slow(turn, handshake).await {
                     Ok((None, connection, _)) => {
                         connection.close(1u32.into(), b"the certificate names no berth role")
                     }
@@ -85,6 +93,16 @@ impl Endpoint {
             }
         }
     }
+}
+
+/// Awaits a handshake, and gives its turn back when it ends or has taken [`SLOW_HANDSHAKE`].
+async fn count_until_slow<T>(turn: OwnedSemaphorePermit, handshake: impl Future<Output = T>) -> T {
+    let mut handshake = std::pin::pin!(handshake);
+    if let Ok(outcome) = tokio::time::timeout(SLOW_HANDSHAKE, &mut handshake).await {
+        return outcome;
+    }
+    drop(turn);
+    handshake.await
 }
 
 /// The identity in the certificate that the peer has shown, or `None` if that names no berth role.

@@ -16,6 +16,9 @@ const PROTOCOL: &[u8] = b"berth";
 /// raises the number only for a connection that needs more. It renews an eighth of them at a time, with a packet that
 /// must be acknowledged, so a lower number would cost more packets.
 pub(super) const FIRST_CALLS: u32 = 24;
+/// How many new callers may wait for their handshakes to begin. Further ones get no answer, and repeat their first
+/// packet. With a longer queue, most handshakes would be made for callers that have given up.
+const MAX_WAITING_CALLERS: usize = 256;
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(3);
 /// A connection is closed after this many milliseconds of silence. Of its two ends' timeouts, the shorter
 /// applies.
@@ -105,6 +108,7 @@ pub(crate) fn server_config(credentials: &Credentials) -> Result<quinn::ServerCo
     tls.send_tls13_tickets = 0;
     let tls = Arc::new(QuicServerConfig::try_from(tls)?);
     let mut config = quinn::ServerConfig::with_crypto(Arc::new(LongAckDelay(tls)));
+    config.max_incoming(MAX_WAITING_CALLERS);
     config.transport_config(Arc::new(transport(FIRST_CALLS, IDLE_TIMEOUT_WITH_POLLS)));
     Ok(config)
 }

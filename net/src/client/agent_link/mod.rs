@@ -116,11 +116,9 @@ impl AgentLink {
         }
     }
 
-    /// Keeps connections through a silence of one heartbeat interval. If thousands of agents replaced theirs whenever a
-    /// busy server was late, the handshakes would keep it late for good.
     fn set_silence_timeouts(&self, servers: &[Peer]) {
         for server in servers {
-            server.transport.set_silence_timeout(self.heartbeat_interval().0);
+            server.transport.set_silence_timeout(self.heartbeat_interval().silence_timeout());
         }
     }
 
@@ -184,12 +182,12 @@ impl AgentLink {
 
     /// How late a server's reply may be, after `failures` failed calls in a row.
     ///
-    /// Large messages on a busy network need longer, so the slack grows each time that every server has
+    /// Large messages on a busy network need longer, so the slack doubles each time that every server has
     /// failed. It stops growing at a quarter of the grace, so that one lost call cannot make the node count
     /// as lost.
     fn slack(&self, failures: u32) -> Duration {
         let least = self.heartbeat_interval().reply_slack();
-        let factor = (1 + failures / self.server_count()).min(20);
+        let factor = 2_u32.saturating_pow(failures / self.server_count()).min(20);
         (least * factor).min(self.grace / 4).max(least)
     }
 
