@@ -95,19 +95,23 @@ impl Backfill {
         self.head.is_some()
     }
 
-    /// Whether a job is not known to lack room, and either ends before the head can start or is likely to leave it
-    /// enough.
-    pub(super) fn is_worth_a_guess(&self, state: &PassState, job: &PassJob) -> bool {
+    /// The resources that the search for a job will probably have to keep off. `None` if the job is unlikely to start:
+    /// it is known to lack room, or it would outlast the head and leave it too little.
+    pub(super) fn likely_avoided(&self, state: &PassState, job: &PassJob) -> Option<&[ResourceUnits]> {
+        if !self.has_head() {
+            return Some(&[]);
+        }
+        if !state.may_fit_now(job) {
+            return None;
+        }
         let start = self.reservation.as_ref().map(|reservation| reservation.start).or(self.not_before);
         let end = state.now.after(job.limit());
-        let ends_in_time = Some(end) <= start && end < Timestamp::SOME_DAY;
-        let leaves_enough = || {
-            let leftovers = self.leftovers.as_ref().map(|(_, leftovers)| leftovers);
-            leftovers.is_some_and(|leftovers| leftovers.fixed_nodes.is_empty() && leftovers.may_hold(job))
-        };
-        state.may_fit_now(job)
-            && (ends_in_time || leaves_enough())
-            && self.known_failure(state, job).is_none()
+        let mut avoided = &[][..];
+        if Some(end) > start || end >= Timestamp::SOME_DAY {
+            let (_, leftovers) = self.leftovers.as_ref().filter(|(_, leftovers)| leftovers.may_hold(job))?;
+            avoided = &leftovers.fixed_nodes;
+        }
+        self.known_failure(state, job).is_none().then_some(avoided)
     }
 
     /// Whether counts alone show that a job behind the head must wait for resources. That is so for most jobs of a

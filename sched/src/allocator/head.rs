@@ -1,8 +1,8 @@
 //! The reservation of the head, which is the first job that waits for resources under `easy` and `adaptive`.
 
 use super::pass_state::{PassJob, PassState};
-use crate::graph::{ResourceUnits, ShardId};
-use crate::matcher::{FreeCounts, Placement, PlannedReleases, add_counts};
+use crate::graph::ResourceUnits;
+use crate::matcher::{FreeCounts, Placement, PlannedReleases, add_counts, subtract_counts};
 use crate::time::{StartTime, Timestamp};
 
 /// The earliest time at which the head can start. The policy protects this time, and not particular
@@ -102,12 +102,11 @@ impl HeadReservation {
                 fixed_nodes.extend(self.resources.iter().filter(|units| graph[units.vertex].kind == kind));
             }
         }
-        let mut now = FreeCounts::from_elem(0, at_start.len());
-        for shard in std::iter::once(ShardId::TRUNK).chain(graph.shards()) {
-            add_counts(
-                &mut now,
-                &resource_state.shard(shard).free_outside(graph.in_shard(&fixed_nodes, shard)),
-            );
+        let mut now = FreeCounts::from_slice(resource_state.free());
+        for (shard, nodes) in graph.by_shard(&fixed_nodes) {
+            let rack = resource_state.shard(shard);
+            subtract_counts(&mut now, rack.summary());
+            add_counts(&mut now, &rack.free_outside(nodes));
         }
         Leftovers { at_start, fixed_nodes, now }
     }

@@ -423,9 +423,10 @@ impl Pass {
         let mut trunk = state.resource_state.shards[0].clone();
         let mut job = &self.jobs[position];
         let later = self.jobs[position + 1..].iter();
-        for next in
-            later.filter(|next| !has_head || self.backfill.is_worth_a_guess(state, next)).take(LOOKAHEAD)
-        {
+        let later = later.filter_map(|next| Some((next, self.backfill.likely_avoided(state, next)?)));
+        let within_limits =
+            later.filter(|(next, _)| state.limit(&next.queued, &next.queued.spec.size).is_none());
+        for (next, avoided) in within_limits.take(LOOKAHEAD) {
             // The first job that fails becomes the head, and nothing is known yet of what may pass it.
             if !self.is_for_shards(next) || (guess.is_none() && !has_head) {
                 return;
@@ -439,7 +440,7 @@ impl Pass {
                 self.racks.book(&placement, interval);
             }
             job = next;
-            guess = ask(state, &trunk, &mut self.racks, job, &[]);
+            guess = ask(state, &trunk, &mut self.racks, job, avoided);
         }
     }
 

@@ -158,6 +158,11 @@ impl Ledger {
     pub fn better_witnesses(&self) -> Option<Vec<VertexId>> {
         let graph = self.graph().ok()?;
         let current = self.leases.witnesses();
+        // No choice is better than a full set on as many racks, so the other nodes need not be looked at.
+        let joined = current.iter().filter(|&&id| self.has_joined(id));
+        if BTreeSet::from_iter(joined.map(|&id| graph.rack_of(id))).len() == MAX_WITNESSES {
+            return None;
+        }
         let others = self.nodes.keys().filter(|id| !current.contains(id));
         let mut by_rack = BTreeMap::<_, Vec<VertexId>>::new();
         for &id in current.iter().chain(others).filter(|&&id| self.has_joined(id)) {

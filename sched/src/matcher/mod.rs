@@ -75,7 +75,7 @@ use self::search::Search;
 pub(crate) use self::shape::{Level, Target};
 pub use self::shape::{Shape, Shapes};
 pub use self::shard::{Change, Contents};
-pub(crate) use self::shard::{FreeCounts, Shard, add_counts};
+pub(crate) use self::shard::{FreeCounts, Shard, add_counts, subtract_counts};
 pub(crate) use self::slots::Mixes;
 use crate::graph::{Graph, ResourceUnits, ShardId, VertexId};
 use crate::request::{PartId, TaskSlots};
