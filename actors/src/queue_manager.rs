@@ -7,8 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_net::RpcError;
+use berth_net::api::measurements::Measurements;
 use berth_raft::Subscription;
-use berth_sched::ledger::Ledger;
+use berth_sched::ledger::{Ledger, StateChange};
+use berth_sched::matcher::Change;
 use berth_sched::queue::{PendingReasons, Queue};
 use berth_sched::time::Timestamp;
 use ractor::ActorRef;
@@ -29,6 +31,8 @@ pub(crate) struct QueueManager {
     stale: bool,
     /// When the first such change was applied, if one came from the ledger while this server led.
     changed: Option<Instant>,
+    /// When each release since the last pass began was applied.
+    releases: Vec<Instant>,
     /// When the next pass is due even if nothing changes, such as when a backfill reservation begins.
     wake: Option<Timestamp>,
     /// Whether a pass is under way. Only one runs at a time, so a burst of changes causes just one more.
@@ -45,6 +49,9 @@ impl QueueManager {
                 for update in updates {
                     for event in &update.events {
                         self.stale |= self.queue.apply(event);
+                        if matches!(event, StateChange::Resources(Change::Released(..))) {
+                            self.releases.push(update.applied);
+                        }
                     }
                     if self.stale {
                         self.changed.get_or_insert(update.applied);
@@ -61,7 +68,7 @@ impl QueueManager {
     /// Asks the allocator for a pass, if this server leads, one is needed and none is under way.
     fn schedule(&mut self) {
         self.follow();
-        let Some(term) = *self.context.leading.borrow() else { return };
+        let Some(term) = *self.context.leading.borrow() else { return self.releases.clear() };
         let now = berth_net::now();
         if self.term.replace(term) != Some(term) {
             self.queue.reconsider();
@@ -73,6 +80,7 @@ impl QueueManager {
             return;
         }
         let changed = self.changed.take().unwrap_or_else(Instant::now);
+        let releases = std::mem::take(&mut self.releases);
         let pass_jobs = self.context.replica.read(|ledger| self.queue.jobs_for_pass(ledger, now));
         if pass_jobs.is_empty() && !self.context.replica.read(Ledger::has_shortages) {
             return;
@@ -88,13 +96,24 @@ impl QueueManager {
             let starts_before = starts();
             let pending_reasons = context.send_here(Schedule(pass_jobs)).await;
             let started = (starts() - starts_before) as u32;
-            context.replica.measurements().start.observe(changed.elapsed(), started);
+            observe_starts(&mut context.replica.measurements(), started, changed, &releases);
             if let Err(error) = &pending_reasons {
                 tracing::debug!(%error, "a pass will be repeated");
                 tokio::time::sleep(RETRY_DELAY).await;
             }
             let _ = myself.cast(Message::Decided(pending_reasons));
         });
+    }
+}
+
+/// Records how long after the first change, and after each release, a pass has started its jobs.
+fn observe_starts(measurements: &mut Measurements, started: u32, changed: Instant, releases: &[Instant]) {
+    if started == 0 {
+        return;
+    }
+    measurements.start.observe(changed.elapsed(), started);
+    for released in releases {
+        measurements.next_start.observe(released.elapsed(), 1);
     }
 }
 
@@ -111,6 +130,7 @@ impl Worker for QueueManager {
             subscription,
             stale: true,
             changed: None,
+            releases: Vec::new(),
             wake: None,
             is_in_pass: false,
             term: None,
@@ -145,4 +165,13 @@ impl Worker for QueueManager {
         self.is_in_pass = false;
         self.schedule();
     }
+}
+
+#[test]
+fn a_pass_counts_each_of_its_starts_and_each_release_that_led_to_one() {
+    let now = Instant::now();
+    let mut measurements = Measurements::default();
+    observe_starts(&mut measurements, 0, now, &[now; 3]);
+    observe_starts(&mut measurements, 900, now, &[now; 2]);
+    assert_eq!((measurements.start.count(), measurements.next_start.count()), (900, 2));
 }

@@ -164,6 +164,7 @@ fn register_measurements(registry: &mut Registry, measurements: Measurements) {
         commit,
         pass,
         start,
+        next_start: _,
         takeover,
         placed_by_shards,
         placed_by_leader,

@@ -144,12 +144,13 @@ impl Benchmark<'_> {
             placed_by_shards: per_start(
                 measured.placed_by_shards.saturating_sub(measured_before.placed_by_shards) as f64,
             ),
+            each_start_ms: Percentiles::of_histogram(&start_times),
             pass_ms: Percentiles::of_histogram(&measured.pass.since(&measured_before.pass)),
         };
         Ok(Figures {
             rate: Some(starts as f64 / seconds),
             submit_rate,
-            latency_ms: Percentiles::of_histogram(&start_times),
+            latency_ms: Percentiles::of_histogram(&measured.next_start.since(&measured_before.next_start)),
             busy: Some(busy),
             ..self.figures(Measure::Busy, starts, before).await?
         })

@@ -23,7 +23,7 @@ pub(super) struct Figures {
     pub(super) against_xargs: Option<f64>,
     pub(super) submit_rate: Option<f64>,
     /// The time of one job in `idle`, of one submission in `cycle`, of one takeover in `failover`, from a
-    /// release to a start in `busy`, and from the kill until 99% of the jobs have finished in `orders`.
+    /// release to the next start in `busy`, and from the kill until 99% of the jobs have finished in `orders`.
     pub(super) latency_ms: Option<Percentiles>,
     /// The memory of the server that used the most, at the end and at its peak.
     pub(super) memory_mib: Option<Memory>,
@@ -45,6 +45,9 @@ pub(super) struct Busy {
     pub(super) utilisation: f64,
     /// The fraction of the starts for which the rack shards found the resources.
     pub(super) placed_by_shards: Option<f64>,
+    /// For each job that started, the time since the first change that its pass took in. The end of a wide job counts
+    /// here once for each of the many jobs that take its place.
+    pub(super) each_start_ms: Option<Percentiles>,
     pub(super) pass_ms: Option<Percentiles>,
 }
 
@@ -150,6 +153,7 @@ fn busy_table(all: &[Figures]) -> io::Result<()> {
         rows.push([
             busy.policy.to_string(),
             cell(figures.latency_ms.as_ref()),
+            cell(busy.each_start_ms.as_ref()),
             cell(busy.pass_ms.as_ref()),
             whole(busy.leader_cpu_us_per_start),
             percent(busy.utilisation),
@@ -161,7 +165,15 @@ fn busy_table(all: &[Figures]) -> io::Result<()> {
     }
     print::line("")?;
     print::table(
-        ["POLICY", "RELEASE TO START, MS", "PASS, MS", "LEADER µS/START", "UTILISATION", "BY SHARDS"],
+        [
+            "POLICY",
+            "RELEASE TO NEXT START, MS",
+            "TO EACH START, MS",
+            "PASS, MS",
+            "LEADER µS/START",
+            "UTILISATION",
+            "BY SHARDS",
+        ],
         rows,
     )
 }
