@@ -13,7 +13,7 @@ use crate::job::{JobId, Outcome, Spec, Uid};
 use crate::time::Timestamp;
 use crate::version::Version;
 
-/// Shorter times count as this long, because a job's start and end take about as much.
+/// In a ratio, shorter times count as this long, because a job's start and end take about as much.
 const SHORTEST: Duration = Duration::from_secs(10);
 /// What a job without a time limit is taken to ask for.
 const WITHOUT_LIMIT: Duration = Duration::from_secs(86_400);
@@ -162,8 +162,8 @@ impl Ledger {
         if self.version < Version(2) || is_cut_short || job.spec.gang().is_some() {
             return;
         }
-        let run_time = stopped.since(job.started.unwrap_or(stopped)).max(SHORTEST);
-        let log_ratio = log2(run_time) - log2(reference_time(&job.spec));
+        let run_time = stopped.since(job.started.unwrap_or(stopped));
+        let log_ratio = log2(run_time.max(SHORTEST)) - log2(reference_time(&job.spec));
         let class = JobClass::of(graph, job.user, &job.spec);
         let weight = weight(graph, &job.spec, run_time);
         self.run_times.by_user.entry(job.user).or_default().add(log_ratio, weight, self.now);
