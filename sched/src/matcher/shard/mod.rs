@@ -22,7 +22,7 @@ use smallvec::SmallVec;
 pub use self::contents::Contents;
 use self::timeline::{Editor, Timeline};
 use crate::graph::{Graph, ResourceUnits, ShardId, Sharing, Vertex, VertexId};
-use crate::time::{Interval, StartTime, Timestamp};
+use crate::time::{Interval, StartTime};
 
 /// The free amount of every resource type, by the type's index.
 pub(crate) type FreeCounts = SmallVec<[u64; 8]>;
@@ -335,18 +335,10 @@ impl Shard {
             StartTime::Now { until } => (None, until),
             StartTime::Later { from, until } => (Some(from), until),
         };
-        let overlapping = || cell.timeline.during(from, until);
-        if vertex.sharing != Sharing::Pool || cell.reservations == 0 {
-            return overlapping().fold(0, |used, (_, units)| vertex.with(used, *units));
+        if vertex.sharing == Sharing::Pool && cell.reservations > 0 {
+            return cell.timeline.peak(from, until);
         }
-        // A pool's use peaks at the start of the period, or at the start of some booking within it.
-        let used_at = |time: Option<Timestamp>| {
-            overlapping()
-                .filter(|(interval, _)| interval.start <= time && Some(interval.end) > time)
-                .map(|(_, units)| units)
-                .sum()
-        };
-        overlapping().map(|(interval, _)| used_at(interval.start.max(from))).max().unwrap_or(0)
+        cell.timeline.during(from, until).fold(0, |used, (_, units)| vertex.with(used, *units))
     }
 
     /// Whether nothing on or beneath a vertex, within this shard, is booked in a period.

@@ -49,6 +49,20 @@ impl Timeline {
             .filter(move |span| !is_over(span))
     }
 
+    /// The most units that are booked at once in a period. That is so at its start, or at the start of some
+    /// booking within it.
+    pub(super) fn peak(&self, from: Option<Timestamp>, until: Timestamp) -> u64 {
+        let mut current = SmallVec::<[Span; 16]>::new();
+        let mut peak = 0;
+        for span in self.during(from, until) {
+            let time = span.0.start.max(from);
+            current.push(*span);
+            current.retain(|(interval, _)| Some(interval.end) > time);
+            peak = peak.max(current.iter().map(|(_, units)| units).sum());
+        }
+        peak
+    }
+
     /// Whether both timelines point to the same list, or are both empty.
     fn is_same_list(&self, other: &Self) -> bool {
         self.0.as_ref().map(Arc::as_ptr) == other.0.as_ref().map(Arc::as_ptr)
@@ -175,6 +189,13 @@ mod tests {
                 prop_assert_eq!(timeline.spans(), &plain);
                 plain.retain(|(interval, _)| Some(interval.end) > period.start && interval.start < Some(period.end));
                 prop_assert!(timeline.during(period.start, period.end).eq(&plain));
+                let booked_at = |time| {
+                    let current = plain.iter().filter(|(interval, _)| interval.start <= time && Some(interval.end) > time);
+                    current.map(|(_, units)| units).sum::<u64>()
+                };
+                let times = std::iter::once(None).chain((0..period.end.0).map(|time| Some(Timestamp(time))));
+                let peak = times.filter(|&time| time >= period.start).map(booked_at).max();
+                prop_assert_eq!(Some(timeline.peak(period.start, period.end)), peak);
             }
         }
     }
