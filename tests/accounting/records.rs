@@ -106,3 +106,18 @@ fn slurms_commands_report_attempts_accounts_and_use() {
     cluster.sh("berth account remove lab.ml").failed(1, "job 2 still has account `lab.ml`");
     cluster.sh("berth update 2 --account other").failed(1, "only a job that has not started");
 }
+
+#[test]
+fn sprio_gives_the_order_of_the_policy_adaptive() {
+    let cluster = Cluster::start(&["queue.policy=adaptive"]);
+    let slurm = |line: &str| cluster.sh(&format!("PATH=$PWD/bin:$PATH; {line}")).ok();
+    slurm("berth slurm install bin && sbatch -N4 --exclusive --wrap 'sleep 600'");
+    cluster.await_state(1, "running");
+    slurm("sbatch -t60 --wrap true; sbatch -t1 --wrap true");
+
+    assert_eq!(cluster.json("show 3")["adaptive_delay"].as_f64(), Some(600.0));
+    let highest_first = "sprio -h | sort -k5,5nr | awk '{ print $1 }'";
+    assert_eq!(slurm(highest_first), "3\n2\n");
+    slurm("berth queue config policy=easy");
+    assert_eq!(cluster.json("show 3")["adaptive_delay"], json!(null));
+}

@@ -3,8 +3,9 @@
 
 use std::time::Duration;
 
-use crate::job::QueuedJob;
+use crate::job::{Spec, Uid};
 use crate::ledger::Ledger;
+use crate::policy::QueuePolicy;
 use crate::time::Timestamp;
 
 /// A job is delayed by this many times its likely run time.
@@ -20,7 +21,15 @@ pub(super) fn max_delay(ledger: &Ledger, now: Timestamp) -> u64 {
 }
 
 /// A job's delay in milliseconds, before it is bounded by [`max_delay`].
-pub(super) fn delay(ledger: &Ledger, queued: &QueuedJob) -> u64 {
-    let likely = ledger.likely_run_time(queued.user, &queued.spec).unwrap_or(Duration::MAX);
+pub(super) fn delay(ledger: &Ledger, user: Uid, spec: &Spec) -> u64 {
+    let likely = ledger.likely_run_time(user, spec).unwrap_or(Duration::MAX);
     likely.saturating_mul(DELAY_FACTOR).as_millis().try_into().unwrap_or(u64::MAX)
+}
+
+/// The delay that a pending job has in the order. `None` under other policies, and for pods.
+pub fn bounded_delay(ledger: &Ledger, user: Uid, spec: &Spec, now: Timestamp) -> Option<Duration> {
+    if ledger.settings().policy != QueuePolicy::Adaptive || spec.gang().is_some() {
+        return None;
+    }
+    Some(Duration::from_millis(delay(ledger, user, spec).min(max_delay(ledger, now))))
 }

@@ -23,6 +23,7 @@ use std::cmp::Reverse;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::adaptive::bounded_delay as adaptive_delay;
 pub use self::fair::{Contender, delays as fair_share_delays};
 pub use self::order::Queue;
 pub use self::pending_reason::{PendingReason, PendingReasons};

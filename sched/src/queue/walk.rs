@@ -136,7 +136,7 @@ impl<'a> Walker<'a> {
         let queued = lane.next;
         let spec = &queued.spec;
         let adaptive_delay =
-            self.max_adaptive_delay.map_or(0, |max| adaptive::delay(self.ledger, queued).min(max));
+            self.max_adaptive_delay.map_or(0, |max| adaptive::delay(self.ledger, queued.user, spec).min(max));
         let delay = lane.fair_share_delay.saturating_add(adaptive_delay);
         let is_guaranteed = self.has_guarantees
             && self.running_totals.is_within_guarantee(self.ledger.queues(), &spec.queue, &spec.size);
@@ -249,7 +249,11 @@ impl<'a> Walker<'a> {
         if self.max_adaptive_delay.is_none() {
             return;
         }
-        let delay = lane.fair_share_delay.saturating_add(adaptive::delay(self.ledger, lane.next));
+        let delay = lane.fair_share_delay.saturating_add(adaptive::delay(
+            self.ledger,
+            lane.next.user,
+            &lane.next.spec,
+        ));
         let PassJobs { jobs, backfill_ranks, .. } = &mut self.walk.pass_jobs;
         backfill_ranks
             .extend(jobs[first..].iter().map(|attempt| (attempt.job, (urgency, is_beyond_guarantee, delay))));

@@ -200,6 +200,9 @@ pub struct Job {
     /// The fraction of the time since the job first started in which its tasks ran. It is null if `attempts` is empty.
     #[serde(with = "ShownSince::<2>")]
     pub run_fraction: Option<Number>,
+    /// Under the policy `adaptive`, how many seconds later than its submission the pending job counts in the order.
+    #[serde(with = "ShownSince::<2>")]
+    pub adaptive_delay: Option<Number>,
 }
 
 /// One attempt of a job. Times are in Unix seconds.

@@ -12,6 +12,7 @@ use berth_sched::job::{JobKind, Outcome, PathFields, Reason, State};
 use berth_sched::ledger::{AttemptSummary, Fault, Job, Ledger, Refusal, SsdShareState};
 use berth_sched::pods::{Host, Taint};
 use berth_sched::policy::Unit;
+use berth_sched::queue::adaptive_delay;
 use berth_sched::request::Flags;
 use berth_sched::text::units::GIB;
 
@@ -77,6 +78,7 @@ pub(super) fn job(ledger: &Ledger, job: &Job) -> Result<view::Job, Refusal> {
     let now = berth_net::now();
     let size = job.size(graph);
     let obstacle = ledger.pending_reason(job);
+    let delay = if job.state == State::Pending { adaptive_delay(ledger, job.user, spec, now) } else { None };
     Ok(view::Job {
         id: job.id,
         name: spec.name.clone(),
@@ -134,6 +136,7 @@ pub(super) fn job(ledger: &Ledger, job: &Job) -> Result<view::Job, Refusal> {
         volumes: spec.storage.volumes.clone(),
         attempts: job.attempts(now).into_iter().map(attempt).collect(),
         run_fraction: job.run_fraction(now).map(Number),
+        adaptive_delay: delay.map(|delay| Number(delay.as_secs_f64())),
         billing: spec.billing.as_ref().map(|billing| {
             Number(Unit::Billing.hours(graph, billing.rate(&size).saturating_mul(HOUR_MILLIS)))
         }),

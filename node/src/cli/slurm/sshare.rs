@@ -121,8 +121,8 @@ impl Sshare {
     }
 }
 
-/// Jobs are ordered by urgency, and then by their age in the queue less their fair-share delay. `PRIORITY` joins the
-/// two, so that a higher number goes first.
+/// Jobs are ordered by urgency, and then by their age in the queue less their delays for fair share and `adaptive`.
+/// `PRIORITY` joins these, so that a higher number goes first.
 #[derive(Args)]
 #[command(disable_help_flag = true)]
 pub(crate) struct Sprio {
@@ -172,8 +172,10 @@ impl Sprio {
                 let share = longest.saturating_sub(delay.map_or(0, |delay| delay.seconds.0 as u64));
                 let age = now.saturating_sub(job.submitted.0 as u64);
                 let urgency = u64::from(job.urgency) * URGENCY_WEIGHT;
+                let adaptive_delay = job.adaptive_delay.map_or(0, |delay| delay.0 as u64);
+                let priority = (urgency + age + share).saturating_sub(adaptive_delay);
                 let [priority, age, share, urgency] =
-                    [urgency + age + share, age, share, urgency].map(|number| number.to_string());
+                    [priority, age, share, urgency].map(|number| number.to_string());
                 line([
                     row_name(&job),
                     job.queue,
