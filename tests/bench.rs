@@ -45,12 +45,16 @@ fn every_measure_reports_its_figures() {
     assert_eq!(shell.json("bench replace --simulated --servers 1 --running 3 --rounds 2")[0]["jobs"], 2);
 
     let busy =
-        shell.json("bench busy --simulated --servers 1 --agents 32 --racks 2 --pending 500 --duration 0.5s");
+        shell.json("bench busy --simulated --servers 1 --agents 32 --racks 2 --pending 500 --duration 1s");
     let policies = Vec::from_iter(busy.as_array().unwrap().iter().map(|figures| &figures["policy"]));
     assert_eq!(policies, ["fcfs", "easy", "hybrid", "conservative", "adaptive"]);
     assert!(busy[1]["utilisation"].as_f64() > Some(0.0), "{busy}");
 
     shell.sh("berth bench busy --simulated --rounds 3").failed(1, "none of these measures uses --rounds");
+    shell.sh("berth bench busy --simulated --duration 1ms").failed(1, "at least a second");
+    shell.sh("berth bench xargs --agents 9").failed(1, "`xargs` uses no cluster");
+    shell.sh("berth bench xargs orders --running 5").failed(1, "more than the 4 nodes");
+    shell.sh("berth bench idle --set nodes.simulated_per_connection=4").failed(1, "is for --simulated");
 
     shell.sh("berth --config other.toml bench idle").failed(1, "use --set in place of --config");
 

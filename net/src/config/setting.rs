@@ -102,6 +102,11 @@ impl Setting {
         Self::variables().map(read).collect()
     }
 
+    /// The key with its section.
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
     /// Whether the key is in a section, like `nodes.grace`. Such a key makes sense for many daemons at once,
     /// unlike a top-level key such as `data_dir`.
     pub fn is_shared(&self) -> bool {

@@ -64,7 +64,7 @@ pub(crate) struct Start {
 }
 
 /// The flags that describe a machine of identical nodes.
-#[derive(Args, Clone, Copy)]
+#[derive(Args, Clone, Copy, PartialEq)]
 pub(crate) struct Machine {
     /// Number of nodes, each with an agent
     #[arg(long, default_value_t = 4, value_parser = value_parser!(u32).range(..=1 << 20))]
@@ -87,6 +87,12 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
+    /// Whether every flag has its default value.
+    pub(crate) fn is_default(self) -> bool {
+        let no_flags = Self::augment_args(clap::Command::new("berth")).get_matches_from(["berth"]);
+        <Self as clap::FromArgMatches>::from_arg_matches(&no_flags).is_ok_and(|default| default == self)
+    }
+
     pub(crate) fn uniform(self) -> Uniform {
         let Self { agents: nodes, racks, cores, gpus, mem: memory, ssd } = self;
         Uniform { racks, nodes, cores, gpus, memory, ssd }

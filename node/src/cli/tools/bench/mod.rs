@@ -31,6 +31,9 @@ use crate::cli::common::{Format, print};
 use crate::cli::setup::start::Machine;
 use crate::daemon::{StopSignals, block_on};
 
+/// The default number of servers.
+const SERVERS: u64 = 3;
+
 /// Measure rates, latencies, failover time and memory, on a fresh local cluster or on your own
 #[derive(Args)]
 #[command(after_help = "Examples:\n  berth bench --cores 16\n  \
@@ -45,7 +48,7 @@ pub(crate) struct Bench {
     #[arg(long, value_name = "NAME", requires = "live")]
     queue: Option<String>,
     /// Number of servers
-    #[arg(long, default_value_t = 3, value_parser = value_parser!(u64).range(1..=9))]
+    #[arg(long, default_value_t = SERVERS, value_parser = value_parser!(u64).range(1..=9))]
     servers: u64,
     #[command(flatten)]
     machine: Machine,
@@ -143,8 +146,7 @@ enum Measure {
     /// A full machine under a deep queue: from a release to the next start, the leader's cost, and
     /// utilisation. It needs --simulated
     Busy,
-    /// From a kill of the leader until 99% of the agents with new orders have carried them out. It needs
-    /// --running
+    /// From a kill of the leader until 99% of the --running jobs, which are then canceled, have ended
     Orders,
 }
 
@@ -154,55 +156,13 @@ impl Measure {
 
 impl Bench {
     pub(crate) fn run(mut self, config: Option<&Path>) -> Result<()> {
-        let may_kill = !self.live && self.servers >= 3;
-        ensure!(
-            may_kill || !self.measures.contains(&Measure::Orders),
-            "`orders` needs a local cluster of three servers or more"
-        );
-        let has_busy = self.measures.contains(&Measure::Busy);
-        ensure!(
-            !has_busy || self.simulated,
-            "`busy` runs the jobs of made-up users, so it needs --simulated"
-        );
-        ensure!(
-            has_busy || self.policies.is_empty(),
-            "--policy is for `busy`; for the others, use --set queue.policy="
-        );
-        ensure!(
-            !has_busy
-                || !self
-                    .settings
-                    .iter()
-                    .any(|setting| setting.for_ledger().is_some_and(|(key, _)| key == "queue.policy")),
-            "`busy` takes its policies from --policy, and not from --set queue.policy="
-        );
-        let sizes = self.given.or_defaults();
-        ensure!(
-            !has_busy || (sizes.pending > 0 && !sizes.duration.is_zero()),
-            "`busy` needs --pending and --duration above zero"
-        );
-        ensure!(self.live || self.queue.is_none(), "--queue is for --live");
+        self.check()?;
         if self.policies.is_empty() {
             self.policies = QueuePolicy::ALL.to_vec();
         }
-        ensure!(
-            may_kill || !self.measures.contains(&Measure::Failover),
-            "`failover` needs a local cluster of three servers or more; on your own, use `berth drill --live`"
-        );
-        let straining = [Measure::Pinned, Measure::Planning];
-        ensure!(
-            !self.live || !straining.iter().any(|measure| self.measures.contains(measure)),
-            "`pinned` and `planning` take a whole cluster, so they run only on a local one"
-        );
-        ensure!(
-            !self.measures.contains(&Measure::Replace) || (self.simulated && sizes.running > 0),
-            "`replace` breaks nodes, so it needs --simulated, and --running for the size of its job"
-        );
         if self.measures.is_empty() {
-            self.measures = Measure::USUAL
-                .into_iter()
-                .filter(|&measure| may_kill || measure != Measure::Failover)
-                .collect();
+            let is_possible = |&measure: &Measure| self.may_kill() || measure != Measure::Failover;
+            self.measures = Measure::USUAL.into_iter().filter(is_possible).collect();
         }
         if let Some(option) = self.given.unused(&self.measures) {
             bail!("none of these measures uses {option}");
@@ -223,6 +183,67 @@ impl Bench {
         }
         let all = block_on(async { StopSignals::listen()?.unless_stopped(self.measure_all(site)).await? })?;
         Ok(if self.format.json { print::json(&all) } else { figures::table(&all) }?)
+    }
+
+    /// Whether the cluster outlives the death of its leader, and is the benchmark's own.
+    fn may_kill(&self) -> bool {
+        !self.live && self.servers >= 3
+    }
+
+    /// Refuses options that do not suit the named measures, before any of them has run.
+    fn check(&self) -> Result<()> {
+        let has = |measure| self.measures.contains(&measure);
+        let sets = |key: &str| self.settings.iter().any(|setting| setting.key() == key);
+        let sizes = self.given.or_defaults();
+        let nodes = self.machine.uniform().nodes;
+        ensure!(self.live || self.queue.is_none(), "--queue is for --live");
+        ensure!(nodes > 0, "the benchmark needs --agents above zero");
+        ensure!(self.live || sizes.running <= nodes, "--running is more than the {nodes} nodes");
+        ensure!(
+            self.simulated || !sets("nodes.simulated_per_connection"),
+            "nodes.simulated_per_connection is for --simulated"
+        );
+        if has(Measure::Xargs) && self.measures.iter().all(|&measure| measure == Measure::Xargs) {
+            let has_flags = self.live || self.simulated || self.servers != SERVERS;
+            ensure!(
+                !has_flags && self.settings.is_empty() && self.machine.is_default(),
+                "`xargs` uses no cluster, so by itself it takes no options for one"
+            );
+        }
+        if has(Measure::Busy) {
+            ensure!(self.simulated, "`busy` runs the jobs of made-up users, so it needs --simulated");
+            ensure!(
+                !sets("queue.policy"),
+                "`busy` takes its policies from --policy, and not from --set queue.policy="
+            );
+            // In less time, it would measure the filling of the machine.
+            ensure!(
+                sizes.pending > 0 && sizes.duration >= Duration::from_secs(1),
+                "`busy` needs --pending above zero, and a --duration of at least a second"
+            );
+        } else {
+            ensure!(
+                self.policies.is_empty(),
+                "--policy is for `busy`; for the others, use --set queue.policy="
+            );
+        }
+        if has(Measure::Orders) {
+            ensure!(self.may_kill(), "`orders` needs a local cluster of three servers or more");
+            ensure!(sizes.running > 0, "`orders` needs --running, from 1 to the {nodes} nodes");
+        }
+        ensure!(
+            self.may_kill() || !has(Measure::Failover),
+            "`failover` needs a local cluster of three servers or more; on your own, use `berth drill --live`"
+        );
+        ensure!(
+            !self.live || !(has(Measure::Pinned) || has(Measure::Planning)),
+            "`pinned` and `planning` take a whole cluster, so they run only on a local one"
+        );
+        ensure!(
+            !has(Measure::Replace) || (self.simulated && sizes.running > 0),
+            "`replace` breaks nodes, so it needs --simulated, and --running for the size of its job"
+        );
+        Ok(())
     }
 
     async fn measure_all(&self, site: Option<Config>) -> Result<Vec<Figures>> {

@@ -26,7 +26,6 @@ impl Benchmark<'_> {
         let cluster = self.local.context("no local cluster")?;
         let nodes = self.client.call(&ListNodes).await?.len() as u64;
         let jobs = u64::from(self.sizes.running);
-        ensure!((1..=nodes).contains(&jobs), "it needs --running, from 1 to the {nodes} nodes");
         let call = workload::job(workload::whole_nodes(1), &["sleep", "86400"], None);
         let mut takeovers = Vec::new();
         let mut times = Vec::new();
