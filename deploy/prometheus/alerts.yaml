@@ -71,7 +71,7 @@ groups:
         expr: sum by (job) (increase(berth_takeover_seconds_sum[15m])) > 5
         labels: { severity: warning }
         annotations:
-          summary: "berth was without a leader for over five seconds of the last quarter of an hour."
+          summary: "Takeovers took over five seconds of the last quarter of an hour."
       - alert: BerthCertificateExpires
         expr: berth_certificate_expiry_timestamp_seconds - time() < 7 * 86400
         for: 1h
