@@ -116,7 +116,8 @@ fn sprio_gives_the_order_of_the_policy_adaptive() {
     slurm("sbatch -t60 --wrap true; sbatch -t1 --wrap true");
 
     assert_eq!(cluster.json("show 3")["adaptive_delay"].as_f64(), Some(600.0));
-    let highest_first = "sprio -h | sort -k5,5nr | awk '{ print $1 }'";
+    // The priority is counted from the right, because the account is blank.
+    let highest_first = "sprio -h | awk '{ print $(NF - 3), $1 }' | sort -nr | cut -d' ' -f2";
     assert_eq!(slurm(highest_first), "3\n2\n");
     slurm("berth queue config policy=easy");
     assert_eq!(cluster.json("show 3")["adaptive_delay"], json!(null));
