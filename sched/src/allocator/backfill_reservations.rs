@@ -13,7 +13,7 @@ use super::placer::{Placer, Unplaced};
 use crate::graph::{Graph, ResourceUnits};
 use crate::job::JobId;
 use crate::ledger::Reservation;
-use crate::matcher::{Placement, Shape};
+use crate::matcher::{LaterSearch, Placement, Shape};
 use crate::policy::QueuePolicy;
 use crate::queue::PendingReason;
 use crate::time::{Interval, StartTime, Timestamp};
@@ -59,7 +59,11 @@ impl BackfillReservation {
     /// resources that the job must wait for. Returns `None` if the job does not fit then either.
     pub(super) fn find(state: &PassState, job: &PassJob, from: Timestamp, before: Timestamp) -> Option<Self> {
         let limit = job.limit();
-        let place = |start| state.place(job, StartTime::later(start, limit), &[]);
+        let mut search = LaterSearch::new(&state.resource_state, &job.shape, state.settings.matching, limit);
+        let mut place = |start| {
+            let excluded = state.advance_reservations.excluded(job, StartTime::later(start, limit), &[]);
+            search.place(start, &excluded)
+        };
         let reserve = |placement, start| Self { placement, start, shape: job.shape.clone(), limit };
         let mut starts = state.ends();
         starts.retain(|&start| from < start && start < before);

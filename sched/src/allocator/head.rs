@@ -68,7 +68,6 @@ impl HeadReservation {
         }
         let mut starts = state.ends();
         starts.retain(|&start| start > enough_from || !is_future && start >= enough_from);
-        starts.dedup();
         // While the same advance reservations are in the way, a job that fits at one time fits at every later
         // time.
         let blocking =

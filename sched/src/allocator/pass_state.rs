@@ -174,6 +174,7 @@ impl PassState {
             ends.chain(self.advance_reservations.ends().filter(|&end| end > self.now)).collect();
         ends.retain(|&end| end < Timestamp::SOME_DAY);
         ends.sort();
+        ends.dedup();
         ends
     }
 

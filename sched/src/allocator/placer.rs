@@ -9,9 +9,7 @@ use super::plugins::PassPlugins;
 use super::remote::RemoteRacks;
 use crate::graph::{ResourceUnits, ShardId};
 use crate::matcher;
-use crate::matcher::{
-    Candidate, Goal, Level, Placement, RackQuery, Racks, ResourceState, Shape, Shard, Target,
-};
+use crate::matcher::{Candidate, Goal, Placement, RackQuery, Racks, ResourceState, Shape, Shard, Target};
 use crate::queue::PendingReason;
 use crate::request::PartId;
 use crate::time::StartTime;
@@ -122,9 +120,10 @@ impl Racks for RacksInPass<'_> {
         &self,
         shards: Range<u32>,
         backwards: bool,
-        level: &Level,
+        shape: &Shape,
+        part: PartId,
         when: StartTime,
     ) -> Option<ShardId> {
-        self.racks.next_with_free(shards, backwards, level, when)
+        self.racks.next_with_free(shards, backwards, shape, part, when)
     }
 }

@@ -10,9 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::graph::{Graph, ResourceUnits, ShardId, Sharing};
-use crate::matcher::{
-    Candidate, FreeCounts, Goal, Level, Pick, Placement, RackQuery, Racks, ResourceState, Shape,
-};
+use crate::matcher::{Candidate, FreeCounts, Goal, Pick, Placement, RackQuery, Racks, ResourceState, Shape};
 use crate::rack::{Answer, Answers, RackOp, RackRequest};
 use crate::request::PartId;
 use crate::time::{Interval, StartTime};
@@ -328,10 +326,11 @@ impl Racks for RemoteRacks {
         &self,
         shards: Range<u32>,
         backwards: bool,
-        level: &Level,
+        shape: &Shape,
+        part: PartId,
         when: StartTime,
     ) -> Option<ShardId> {
-        (&self.committed).next_with_free(shards, backwards, level, when)
+        (&self.committed).next_with_free(shards, backwards, shape, part, when)
     }
 
     fn candidates(&mut self, shard: ShardId, shape: &Arc<Shape>, query: RackQuery) -> Vec<Candidate> {

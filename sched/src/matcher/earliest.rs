@@ -8,9 +8,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{MatchPolicy, Placement, ResourceState, Shape};
+use super::{LaterSearch, MatchPolicy, Placement, ResourceState, Shape};
 use crate::graph::ResourceType;
-use crate::time::{Interval, StartTime, Timestamp};
+use crate::time::{Interval, Timestamp};
 
 impl ResourceState {
     /// Places a shape at the first time after `now` at which it fits for its whole time limit. Returns the
@@ -24,8 +24,9 @@ impl ResourceState {
     ) -> Option<(Placement, Interval)> {
         // Resources become free only when a booking ends. A job without a time limit gives no usable end.
         let starts = self.ends.keys().copied().filter(|&end| now < end && end < Timestamp::SOME_DAY);
+        let mut search = LaterSearch::new(self, shape, policy, limit);
         self.possible_starts(shape, starts.collect(), limit).into_iter().find_map(|start| {
-            let placement = self.place(shape, policy, StartTime::later(start, limit))?;
+            let placement = search.place(start, &[])?;
             Some((placement, Interval { start: Some(start), end: start.after(limit) }))
         })
     }

@@ -37,6 +37,7 @@
 //! | `memory.rs` | The default memory that comes with each core |
 //! | `totals/` | Jobs whose nodes differ in number, or in what they provide |
 //! | `earliest.rs` | The earliest time at which a shape fits |
+//! | `later_search.rs` | Trying one later start after another |
 //! | `releases.rs` | Counts of what will be free at each time |
 //! | `scored.rs` | Choosing by the scores of plugins |
 //! | `explain.rs` | Why a request can never fit |
@@ -45,6 +46,7 @@
 mod candidate;
 mod earliest;
 mod explain;
+mod later_search;
 mod memory;
 mod policy;
 #[cfg(test)]
@@ -66,6 +68,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::candidate::{BestCandidates, Candidate, Pick};
+pub(crate) use self::later_search::LaterSearch;
 pub use self::policy::MatchPolicy;
 pub(crate) use self::policy::{Score, Weights};
 pub(crate) use self::releases::PlannedReleases;
@@ -139,7 +142,8 @@ pub(crate) trait Racks {
         &self,
         shards: Range<u32>,
         backwards: bool,
-        _: &Level,
+        _: &Shape,
+        _: PartId,
         _: StartTime,
     ) -> Option<ShardId> {
         if backwards { shards.last() } else { shards.min() }.map(ShardId)
@@ -159,11 +163,12 @@ impl Racks for &ResourceState {
         &self,
         shards: Range<u32>,
         backwards: bool,
-        level: &Level,
+        shape: &Shape,
+        part: PartId,
         when: StartTime,
     ) -> Option<ShardId> {
         // The bitmaps say what is free now, so they cannot rule out a later start.
-        let needs = if matches!(when, StartTime::Now { .. }) { &level.needs[..] } else { &[] };
+        let needs = if matches!(when, StartTime::Now { .. }) { &shape.level(part).needs[..] } else { &[] };
         let find_in_word = |word: u32| {
             let from_start = u64::MAX << shards.start.saturating_sub(64 * word);
             let to_end = u64::MAX >> (64 * word + 64).saturating_sub(shards.end);

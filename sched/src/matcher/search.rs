@@ -201,8 +201,8 @@ impl<'a, R: Racks> Search<'a, R> {
             let adjacent = &self.graph.region(shard).adjacent_shards;
             let ahead = if backwards { adjacent.start..shard.0 + 1 } else { shard.0..adjacent.end };
             let ahead = self.shape.narrow(part, ahead);
-            let with_free =
-                ahead.and_then(|ahead| self.racks.next_with_free(ahead, backwards, level, self.when));
+            let with_free = ahead
+                .and_then(|ahead| self.racks.next_with_free(ahead, backwards, self.shape, part, self.when));
             shard = with_free.unwrap_or(ShardId(if backwards { adjacent.start } else { adjacent.end - 1 }));
             // A shard answers for all of its roots at once, so the walk goes on after the last of them.
             let roots = &self.graph.region(shard).roots;

@@ -11,7 +11,7 @@ use crate::graph::{Amounts, ResourceUnits, ShardId, VertexId};
 use crate::job::QueuedJob;
 use crate::ledger::AllocatedJob;
 use crate::matcher;
-use crate::matcher::{Candidate, Level, Placement, RackQuery, Racks, ResourceState, Shape};
+use crate::matcher::{Candidate, Placement, RackQuery, Racks, ResourceState, Shape};
 use crate::plugin::PluginRunner;
 use crate::policy::RunningTotals;
 use crate::request::PartId;
@@ -292,7 +292,14 @@ impl Racks for OneRack<'_> {
         self.0.candidates(shard, shape, query)
     }
 
-    fn next_with_free(&self, shards: Range<u32>, _: bool, _: &Level, _: StartTime) -> Option<ShardId> {
+    fn next_with_free(
+        &self,
+        shards: Range<u32>,
+        _: bool,
+        _: &Shape,
+        _: PartId,
+        _: StartTime,
+    ) -> Option<ShardId> {
         if shards.contains(&self.1.0) { Some(self.1) } else { None }
     }
 }

@@ -11,6 +11,13 @@ impl Shard {
         self.graph.region(self.id).roots.iter().any(|&root| self.cell(root).reservations > 0)
     }
 
+    /// The first time after `after` at which a booking in the shard ends, or else [`Timestamp::NEVER`].
+    pub(crate) fn next_end(&self, after: Timestamp) -> Timestamp {
+        let spans = self.cells.iter().flat_map(|cell| cell.timeline.spans());
+        let ends = spans.map(|(interval, _)| interval.end);
+        ends.filter(|&end| end > after).min().unwrap_or(Timestamp::NEVER)
+    }
+
     /// The amount of one resource type that is free now, and that no reservation takes before `until`.
     pub(crate) fn unreserved(&self, kind: ResourceType, until: Timestamp) -> u64 {
         let free = self.summary()[kind.index()];
