@@ -27,9 +27,9 @@ const SCHED: Table = &[
     ("sim", "graph pods request job matcher formats policy plugin agent rack ledger queue allocator query"),
 ];
 
-/// Every module of `net` may also import the small helpers `clock`, `files` and `shared_run`.
+/// Every module of `net` may also import the small helpers `clock`, `files`, `heartbeat_interval` and `shared_run`.
 const NET: Table = &[
-    ("transport clock files shared_run", ""),
+    ("transport clock files heartbeat_interval shared_run", ""),
     ("config throttle", "transport"),
     ("api daemon", "transport config"),
     ("client", "transport config api"),
