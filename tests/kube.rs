@@ -54,6 +54,15 @@ impl Site {
         self.plane.create(PODS, pod);
     }
 
+    /// Creates a PriorityClass, and waits until pods may name it. The API server checks that against a cache.
+    fn add_priority_class(&self, name: &str, value: i32) {
+        let class = json!({"metadata": {"name": name}, "value": value});
+        self.plane.create("/apis/scheduling.k8s.io/v1/priorityclasses", class);
+        let trial = with(pod("trial", "none", "1"), json!({"priorityClassName": name}));
+        until("the priority class is known", || self.plane.try_create(PODS, &trial).is_ok());
+        self.plane.delete(PODS, "trial");
+    }
+
     /// Installs the definition of the scheduler plugins' PodGroups.
     fn install_pod_groups(&self) {
         let schema =
@@ -209,10 +218,7 @@ fn interleaved_groups_run_in_turn_and_only_a_group_that_would_fit_evicts() {
     assert_eq!(site.await_bound("b", 4), ["n0", "n1", "n2", "n3"]);
     assert_eq!(site.cluster.ending(1), json!(["finished", "completed", 0]));
 
-    site.plane.create(
-        "/apis/scheduling.k8s.io/v1/priorityclasses",
-        json!({"metadata": {"name": "high"}, "value": 9}),
-    );
+    site.add_priority_class("high", 9);
     let urgent = |pod| site.add(with(pod, json!({"priorityClassName": "high"})));
     for number in 0..4 {
         urgent(member("vast", number, 4, if number == 3 { "5" } else { "1" }));

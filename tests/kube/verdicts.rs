@@ -320,14 +320,7 @@ fn plane_with(seeds: std::ops::Range<u64>) -> (Site, Vec<Value>) {
         "/apis/storage.k8s.io/v1/csidrivers",
         named("lvm.example.com", json!({"storageCapacity": true})),
     );
-    plane.create(
-        "/apis/scheduling.k8s.io/v1/priorityclasses",
-        json!({"metadata": {"name": "high"}, "value": 100}),
-    );
-    until("the priority class is known", || {
-        plane.try_create(PODS, &with(pod("trial", "none", "1"), json!({"priorityClassName": "high"}))).is_ok()
-    });
-    plane.delete(PODS, "trial");
+    site.add_priority_class("high", 100);
     for (path, created) in objects.created {
         plane.create_all(path, created);
     }
