@@ -49,7 +49,8 @@ fn a_later_start_searches_only_the_racks_in_which_a_booking_has_ended() {
         let flags = Flags { nodes: Some(1), cores, ..Flags::default() };
         Arc::new(Shape::runnable(&graph, Arc::new(flags.request(&graph).unwrap())).unwrap())
     };
-    let (one_core, two_cores) = (shape_of(1), shape_of(2));
+    let one_core = shape_of(1);
+    let two_cores = shape_of(2);
     let mut machine = ResourceState::new(graph);
     // One core of each node comes free at a time from 1 to 80, and the other a thousand later.
     for end in (1..=80).flat_map(|node| [Timestamp(node), Timestamp(1000 + node)]) {
